@@ -27,9 +27,9 @@ from .errors import (
     NotInitializedError,
     PeerLostError,
 )
-from .launch.job import initialize, shutdown
 from .launch.spawning import spawn
-from .launch.watchdog import watchdog
+from .runtime.job import initialize, shutdown
+from .runtime.watchdog import watchdog
 from .training import (
     fold_in_rank,
     moments,

@@ -7,7 +7,7 @@ import shutil
 import jax
 import pytest
 
-from rsdist.runtime import gpus
+from rsdist.backends.xla import gpus
 
 # A setting rather than XLA_FLAGS, so that the processes which tests start do not inherit it.
 jax.config.update("jax_num_cpu_devices", 8)

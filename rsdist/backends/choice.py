@@ -9,13 +9,13 @@ from rsdist.backends.shm.backend import ShmBackend
 from rsdist.backends.shm.discovery import Machines, discover
 from rsdist.backends.solo import SoloBackend
 from rsdist.backends.tiered import TieredBackend
+from rsdist.backends.xla import gpus
 from rsdist.backends.xla.device import DeviceBackend
 from rsdist.backends.xla.gloo import GlooTcpBackend
 from rsdist.control.peers import Peers
 from rsdist.control.vigil import logger, name_ranks
 from rsdist.errors import BackendUnavailableError, MismatchError
 from rsdist.identity import switch_variable
-from rsdist.runtime import gpus
 
 CHECK_SWITCH = "RSDIST_CHECK_CALLS"
 PROGRAMS_KEPT = 128

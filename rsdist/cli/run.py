@@ -12,12 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from rsdist.backends.xla import gpus
 from rsdist.control.address import LOOPBACK
 from rsdist.identity import master_port, variable
-from rsdist.launch import cores, places, runner
+from rsdist.launch import cores, runner
 from rsdist.launch.nodes import Plan
 from rsdist.launch.supervisor import GRACE_SECONDS, MAX_RANKS
-from rsdist.runtime import gpus
+from rsdist.runtime import places
 from rsdist.timeouts import DEFAULT_TIMEOUT, as_seconds
 
 _RENDEZVOUS_PORT = 29400

@@ -7,7 +7,7 @@ from rsdist.backends import choice as choices
 from rsdist.backends.choice import Choice
 from rsdist.compat.communicator import Communicator
 from rsdist.errors import NotInitializedError
-from rsdist.launch.job import Job
+from rsdist.runtime.job import Job
 
 
 @dataclass(eq=False)

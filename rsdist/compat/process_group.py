@@ -14,7 +14,7 @@ from rsdist.compat.names import Backend
 from rsdist.compat.operations import lists, messages, reducing, routing, spreading
 from rsdist.compat.options import AllreduceOptions, BroadcastOptions
 from rsdist.compat.work import Work
-from rsdist.launch import job as jobs
+from rsdist.runtime import job as jobs
 from rsdist.timeouts import DEFAULT_TIMEOUT
 
 

@@ -4,10 +4,10 @@ import importlib.util
 from typing import Any
 
 from rsdist import identity as identities
+from rsdist.backends.xla import gpus
 from rsdist.compat import world
 from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup, unwrap
-from rsdist.runtime import gpus
 
 
 def get_rank(group: Any = None) -> int:

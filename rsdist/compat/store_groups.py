@@ -8,7 +8,7 @@ from rsdist.compat.connection import Connection
 from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup
 from rsdist.identity import Identity
-from rsdist.launch.job import Job
+from rsdist.runtime.job import Job
 from rsdist.stores import as_store
 
 

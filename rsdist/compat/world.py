@@ -9,14 +9,14 @@ from typing import Any, ParamSpec
 
 from rsdist import identity as identities
 from rsdist.backends.choice import Choice, agree, require
+from rsdist.backends.xla import gpus
 from rsdist.compat import names, options, torch_link
 from rsdist.compat.config import DistributedConfig
 from rsdist.compat.connection import Connection
 from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup
 from rsdist.errors import NotInitializedError
-from rsdist.launch import job as jobs
-from rsdist.runtime import gpus
+from rsdist.runtime import job as jobs
 from rsdist.stores import PrefixStore, as_store
 
 P = ParamSpec("P")

@@ -1,1 +1,1 @@
-"""Starts ranks as processes, and joins them into a job."""
+"""Starts ranks as processes, and supervises them."""

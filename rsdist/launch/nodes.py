@@ -11,10 +11,10 @@ from typing import Self
 
 from rsdist.control.address import LOOPBACK
 from rsdist.errors import DistError, DistTimeoutError
-from rsdist.launch import places
 from rsdist.launch.output import say
-from rsdist.launch.rendezvous import report_exit
 from rsdist.launch.supervisor import Failure, Layout
+from rsdist.runtime import places
+from rsdist.runtime.rendezvous import report_exit
 from rsdist.stores import PrefixStore, TCPStore
 from rsdist.stores.base import attempts
 from rsdist.timeouts import DEFAULT_TIMEOUT

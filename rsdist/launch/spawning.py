@@ -21,8 +21,8 @@ import jax
 
 from rsdist.control.address import LOOPBACK
 from rsdist.errors import PeerLostError
-from rsdist.launch.rendezvous import report_exit
 from rsdist.launch.supervisor import GRACE_SECONDS, MAX_RANKS, Failure, Layout, Supervisor
+from rsdist.runtime.rendezvous import report_exit
 from rsdist.stores import TCPStore
 from rsdist.timeouts import as_seconds
 

@@ -1,1 +1,1 @@
-"""Starts and stops JAX runtimes that span processes."""
+"""A rank's job: the rendezvous, JAX's world, the compiler pass and the watchdog."""

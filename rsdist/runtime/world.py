@@ -7,8 +7,8 @@ import jax
 from jax.extend import backend as jax_backend
 
 from rsdist import _jax_private
+from rsdist.backends.xla.coordination import Coordination
 from rsdist.control.peers import Peers
-from rsdist.runtime.coordination import Coordination
 
 
 class JaxWorld:

@@ -7,12 +7,12 @@ import torch.distributed as dist
 
 from rsdist import identity as identities
 from rsdist.backends.choice import Choice, require
+from rsdist.backends.xla import gpus
 from rsdist.compat import options
 from rsdist.compat.connection import Connection
 from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.launch import job as jobs
-from rsdist.runtime import gpus
+from rsdist.runtime import job as jobs
 from rsdist.stores import as_store
 from rsdist.timeouts import as_seconds
 from rsdist.torch.group import TorchGroup

@@ -4,8 +4,8 @@ import pytest
 
 from rsdist import ReduceOp
 from rsdist.backends import kernels
+from rsdist.backends.xla.gpu_share import even_share
 from rsdist.backends.xla.programs import padded_size
-from rsdist.runtime.gpu_share import even_share
 
 
 @pytest.mark.parametrize("count", [2, 3])

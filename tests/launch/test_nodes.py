@@ -53,7 +53,7 @@ def test_a_failure_on_one_node_restarts_all_and_the_last_one_ends_all(tmp_path):
 def test_ranks_of_two_nodes_meet_in_the_store_with_only_an_endpoint(tmp_path):
     body = """
     from rsdist.identity import current
-    from rsdist.launch.rendezvous import open_store
+    from rsdist.runtime.rendezvous import open_store
     with open_store(None, current(), 60) as store:
         store.set(str(rank), str(rank * 10))
         print(store.get(str(1 - rank)))

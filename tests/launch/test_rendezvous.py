@@ -14,8 +14,8 @@ import pytest
 
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.identity import Identity, from_environment
-from rsdist.launch import places
-from rsdist.launch.rendezvous import master_host, open_store
+from rsdist.runtime import places
+from rsdist.runtime.rendezvous import master_host, open_store
 from rsdist.stores import HashStore, TCPStore
 from tests.processes import environment, free_port, run, tool
 
@@ -23,7 +23,7 @@ from tests.processes import environment, free_port, run, tool
 THREE_ROUNDS = """
 import os, sys
 from rsdist.identity import from_environment
-from rsdist.launch.rendezvous import open_store
+from rsdist.runtime.rendezvous import open_store
 me = from_environment()
 for _ in range(3):
     with open_store(None, me, 60) as store:
@@ -147,7 +147,7 @@ def test_a_killed_jobs_file_gives_a_clean_start(tmp_path):
     job = f"""
 import os
 from rsdist.identity import Identity
-from rsdist.launch.rendezvous import open_store
+from rsdist.runtime.rendezvous import open_store
 store = open_store({method!r}, Identity(0, 2), 30)
 store.set("address", "stale")
 os.kill(os.getpid(), 9)

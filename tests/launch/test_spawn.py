@@ -15,7 +15,7 @@ import pytest
 
 import rsdist
 from rsdist.identity import from_environment
-from rsdist.launch.rendezvous import open_store
+from rsdist.runtime.rendezvous import open_store
 from tests.launch.jobs import are_gone, eventually
 from tests.processes import environment, free_port
 
@@ -124,7 +124,7 @@ def test_a_rank_that_never_came_ends_the_others_wait():
     def work(rank):
         if rank == 0:
             from rsdist import identity
-            from rsdist.launch import rendezvous
+            from rsdist.runtime import rendezvous
 
             try:
                 rendezvous.open_store(None, identity.current(), 200).get("1")

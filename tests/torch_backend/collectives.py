@@ -224,7 +224,7 @@ def subgroups():
 def the_sampler_and_the_watchdog_know_the_world():
     rank, size = place()
     assert list(rsdist.DistributedSampler(6, shuffle=False)) == list(range(rank, 6, size))
-    assert rsdist.launch.job.current().steps.size == size
+    assert rsdist.runtime.job.current().steps.size == size
 
 
 @check

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import rsdist.torch
-from rsdist.launch import job
+from rsdist.runtime import job
 from tests.checks import Checks
 from tests.torch_backend import collectives, training
 

@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 import jax
 
 from rsdist.backends.call import Call
+from rsdist.backends.xla import gpus
 from rsdist.backends.xla.backend import COLLECTIVES, LANES, XlaBackend
+from rsdist.backends.xla.gpu_share import NCCL_HOST
 from rsdist.backends.xla.turns import Turns
 from rsdist.control.peers import Peers
 from rsdist.control.vigil import Vigil
 from rsdist.errors import BackendUnavailableError
-from rsdist.runtime import gpus
-from rsdist.runtime.gpu_share import NCCL_HOST
 
 
 class DeviceBackend(XlaBackend):

@@ -9,11 +9,11 @@ from rsdist.backends import gaps, kernels
 from rsdist.backends.buffers import BYTE, Buffer, Out, deliver, empty
 from rsdist.backends.call import Call
 from rsdist.backends.xla.backend import LANES, XlaBackend, as_words
+from rsdist.backends.xla.gloo_runtime import GlooRuntime
 from rsdist.backends.xla.programs import padded_size, recipe
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.peers import Peers
 from rsdist.control.vigil import Vigil
-from rsdist.runtime.gloo import GlooRuntime
 
 # A swap's sum needs fresh memory, and Gloo sends the directions in turn, which idles a real link.
 _LARGEST_SWAP, _LARGEST_SWAP_ON_LOOPBACK = 1 << 16, 1 << 24

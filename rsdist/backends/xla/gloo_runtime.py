@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 
 from rsdist import _jax_private
+from rsdist.backends.xla.coordination import Coordination, leak
 from rsdist.control.address import is_loopback
 from rsdist.control.peers import Peers
-from rsdist.runtime.coordination import Coordination, leak
 
 
 class GlooRuntime:

@@ -17,7 +17,7 @@ from typing import Any
 
 def _load(module: str) -> dict[str, Any]:
     """Importing from the package would load all of JAX."""
-    return runpy.run_path(str(Path(__file__).parent.parent / module))
+    return runpy.run_path(str(Path(__file__).parents[2] / module))
 
 
 def serve(host: str, size: int) -> None:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from datetime import timedelta
 
 from rsdist import identity as identities
+from rsdist.backends.xla.gpu_share import GpuShare
 from rsdist.control import address as addresses
 from rsdist.control import roll_call
 from rsdist.control.peers import Peers
 from rsdist.identity import Identity
-from rsdist.launch import rendezvous
-from rsdist.runtime.gpu_share import GpuShare
+from rsdist.runtime import rendezvous
 from rsdist.runtime.world import JaxWorld
 from rsdist.stores import Store
 from rsdist.timeouts import as_seconds

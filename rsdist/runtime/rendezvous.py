@@ -15,8 +15,8 @@ import psutil
 from rsdist.control.vigil import logger, name_ranks, warning_time
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.identity import Identity, integer_variable, under_rsdist
-from rsdist.launch import places
-from rsdist.launch.places import Endpoint
+from rsdist.runtime import places
+from rsdist.runtime.places import Endpoint
 from rsdist.stores import HashStore, PrefixStore, Store, TCPStore
 from rsdist.stores.base import attempts
 from rsdist.stores.file import JobFileStore

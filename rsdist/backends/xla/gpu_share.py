@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import jax
 
+from rsdist.backends.xla import gpus
 from rsdist.control import address as addresses
 from rsdist.control.peers import Peers
 from rsdist.control.vigil import logger, name_ranks
-from rsdist.runtime import gpus
 
 NCCL_HOST = "NCCL_HOSTID"
 """NCCL refuses two ranks on one GPU, unless this variable gives them different hosts."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from rsdist.control.peers import Peers
-from rsdist.launch import job
+from rsdist.runtime import job
 from rsdist.timeouts import as_seconds
 
 EXIT_STATUS = 124
