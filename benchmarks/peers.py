@@ -26,6 +26,7 @@ import rsdist.compat as dist
 from rsdist.cli.bench import parse_sizes, report
 from rsdist.cli.bench.cases import AXIS, CASES, row
 from rsdist.cli.bench.measure import latencies, prepare_eager
+from rsdist.runtime.compiled.steps import on_gloo
 
 ALL_REDUCE, FLOAT32 = CASES["all_reduce"], np.dtype("float32")
 
@@ -33,6 +34,9 @@ ALL_REDUCE, FLOAT32 = CASES["all_reduce"], np.dtype("float32")
 def race(calls, arguments):
     """Median microseconds of each call, over rounds in which each gets a turn."""
     samples = {name: [] for name in calls}
+    # The first calls of a job can be several times slower, while its ranks share a core.
+    for call in calls.values():
+        latencies(call, arguments.seconds / arguments.rounds / 2)
     for _ in range(arguments.rounds):
         for name, call in calls.items():
             samples[name].append(latencies(call, arguments.seconds / arguments.rounds))
@@ -64,10 +68,9 @@ def resident_psum(size):
         lambda x: jax.lax.psum(x, AXIS), mesh=mesh, in_specs=spec, out_specs=jax.P()
     )
     local = row(dist.get_rank(), size // 4, FLOAT32)
-    x, step = (
-        jax.make_array_from_process_local_data(jax.NamedSharding(mesh, spec), local),
-        jax.jit(psum),
-    )
+    x = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, spec), local)
+    with on_gloo():
+        step = jax.jit(psum).lower(x).compile()
     return lambda: step(x).block_until_ready()
 
 
@@ -181,6 +184,17 @@ def show(table):
         )
 
 
+def report_table(arguments):
+    """What each launched rank does."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    dist.init_process_group("gloo")
+    table = dict(arguments.timer(arguments))
+    if dist.is_master() and arguments.results:
+        arguments.results.write_text(json.dumps(list(table.items())))
+    elif dist.is_master():
+        show(table)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -200,14 +214,7 @@ def main():
     arguments = parser.parse_args()
 
     if dist.get_world_size() > 1:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        dist.init_process_group("gloo")
-        table = dict(arguments.timer(arguments))
-        if dist.is_master() and arguments.results:
-            arguments.results.write_text(json.dumps(list(table.items())))
-        elif dist.is_master():
-            show(table)
-        return
+        return report_table(arguments)
     if arguments.timer is not time_all_reduce:
         return show(launch([sys.executable, "-m", "rsdist", "run"], arguments))
     table = launch([Path(sys.executable).with_name("mpiexec")], arguments)

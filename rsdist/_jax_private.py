@@ -4,6 +4,8 @@ The coordinator's process runs this file without the package, and starts three t
 not importing `jax`. That is why the functions import what they need themselves.
 """
 
+import inspect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -86,3 +88,38 @@ def place_shard(aval: Any, sharding: Any, shard: Any, device: Any, committed: bo
     from jax._src.interpreters import pxla
 
     return pxla.batched_device_put(aval, sharding, [shard], [device], committed, enable_x64=True)
+
+
+def annotate_programs(
+    name: str, value_for: Callable[[Any, Sequence[Any]], str | None]
+) -> Callable[[], None]:
+    """Gives each program a frontend attribute before it is compiled or looked up in the cache.
+
+    `value_for` gets the client and the device of each partition, which a compiler pass is not
+    told. With None the program is left as it is. Returns the function that ends this.
+    """
+    from jax._src import compiler
+    from jaxlib.mlir import ir
+
+    original, key = compiler.compile_or_get_cached, "mhlo.frontend_attributes"
+    signature = inspect.signature(original)
+
+    def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        value = value_for(given["backend"], list(given["executable_devices"]))
+        if value is None or given["compile_options"].executable_build_options.num_replicas != 1:
+            return original(*args, **kwargs)
+        # A copy, since JAX keeps the module and may export it.
+        module = ir.Module.create(ir.Location.unknown(given["computation"].context))
+        source, attributes = given["computation"].operation, module.operation.attributes
+        with module.context, source.location:
+            for operation in given["computation"].body.operations:
+                operation.clone(ir.InsertionPoint(module.body))
+            for each in source.attributes:
+                attributes[each] = source.attributes[each]
+            others = {each.name: each.attr for each in attributes[key]} if key in attributes else {}
+            attributes[key] = ir.DictAttr.get({**others, name: ir.StringAttr.get(value)})
+        return original(**{**given, "computation": module})
+
+    compiler.compile_or_get_cached = compile_or_get_cached
+    return lambda: setattr(compiler, "compile_or_get_cached", original)

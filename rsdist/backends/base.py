@@ -25,6 +25,7 @@ class Backend(abc.ABC):
     touched.
 
     Attributes:
+        rank: This rank's place among the `size` ranks that it connects.
         platform: The JAX platform whose arrays it takes as they are; None for host memory only.
         transport: What carries the data, for reports.
         checks_every_call: If false, only the first of equal calls is compared between ranks.
@@ -39,7 +40,7 @@ class Backend(abc.ABC):
     letterbox: Letterbox | None = None
 
     def __init__(self, peers: Peers) -> None:
-        self.peers = peers
+        self.peers, self.rank, self.size = peers, peers.rank, peers.size
         self._met_at = -1
         self._compared: set[int] = set()
 
@@ -50,10 +51,6 @@ class Backend(abc.ABC):
         if len(set(stamps)) > 1:
             raise mismatch(self.peers, call)
         return frozen(list(notes))
-
-    def meet_with(self, call: Call, note: Any, pieces: Sequence[Buffer]) -> tuple[Any, ...]:
-        """Meets before an `all_to_all` of `pieces`, which a backend may send along."""
-        return self.meet(call, note)
 
     def enter(self, call: Call) -> None:
         """Meets, unless this call has done so or need not."""

@@ -5,6 +5,7 @@ import itertools
 import sys
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from rsdist.control.peers import Peers
 from rsdist.control.vigil import name_ranks
@@ -46,23 +47,36 @@ def mismatch(peers: Peers, call: Call, remark: str = "") -> MismatchError:
     """Collects what each rank passed. All of them must have noticed, and call this."""
     account = [call.name, call.settings, call.arrays, remark, peers.site or call_site()]
     accounts = peers.exchange(call.name, account, topic="mismatch")
-    shown = _telling_arrays([arrays for _, _, arrays, _, _ in accounts])
-    lines: dict[str, list[int]] = {}
-    camps: dict[str, list[int]] = {}
-    for rank, (name, settings, arrays, note, site) in zip(peers.members, accounts, strict=True):
-        listed = arrays[shown]
-        if len(listed) < len(arrays):
-            listed = [f"{len(arrays)} arrays", *(f"among them {array}" for array in listed)]
-        text = f"{name}({', '.join([*listed, *settings])}){note}"
-        lines.setdefault(f"{text} at {site}", []).append(rank)
-        camps.setdefault(text, []).append(rank)
-    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in lines.items())
+    listing, culprits = describe_mismatch(dict(zip(peers.members, accounts, strict=True)))
     return MismatchError(
         f"The ranks' calls do not fit together (call {peers.calls} of the group):{listing}\n"
         "Every rank must make the same collectives, in the same order, on matching arrays. "
         "No buffer was changed, and the group is still usable.",
-        _outvoted(list(camps.values()), peers.members),
+        culprits,
     )
+
+
+def describe_mismatch(
+    accounts: dict[int, list[Any]], sites_matter: bool = False
+) -> tuple[str, list[int]]:
+    """A line for each different call, and the ranks to blame.
+
+    Args:
+        accounts: For each rank its call's name, settings and arrays, a remark, and the call's site.
+        sites_matter: Whether calls at different sites count as different.
+    """
+    shown = _telling_arrays([arrays for _, _, arrays, _, _ in accounts.values()])
+    lines: dict[str, list[int]] = {}
+    camps: dict[str, list[int]] = {}
+    for rank, (name, settings, arrays, note, site) in accounts.items():
+        listed = arrays[shown]
+        if len(listed) < len(arrays):
+            listed = [f"{len(arrays)} arrays", *(f"among them {array}" for array in listed)]
+        text = f"{name}({', '.join([*listed, *settings])}){note}"
+        lines.setdefault(line := f"{text} at {site}", []).append(rank)
+        camps.setdefault(line if sites_matter else text, []).append(rank)
+    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in lines.items())
+    return listing, _outvoted(list(camps.values()), list(accounts))
 
 
 def _telling_arrays(lists: list[list[str]]) -> slice:

@@ -7,6 +7,7 @@ from rsdist.backends import mpi
 from rsdist.backends.base import Backend
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.backends.shm.discovery import Machines, discover
+from rsdist.backends.shm.segment import segment_bytes
 from rsdist.backends.solo import SoloBackend
 from rsdist.backends.tiered import TieredBackend
 from rsdist.backends.xla import gpus
@@ -54,7 +55,7 @@ def start(peers: Peers, choice: Choice) -> Backend:
         return DeviceBackend(peers, "gpu", choice.programs)
     machines = None if choice.name == "tcp" else _find_machines(peers, choice.name)
     if machines and len(machines.ranks) == 1:
-        return ShmBackend(peers, range(peers.size), machines.segment, machines.crowded)
+        return ShmBackend(peers, machines)
     network = GlooTcpBackend(peers, choice.address or peers.mesh.address, choice.programs)
     network.checks_every_call = _checks_every_call()
     if machines and len(machines.ranks) < peers.size:
@@ -81,7 +82,7 @@ def agree(peers: Peers, choice: Choice) -> None:
 
 def _find_machines(peers: Peers, name: str) -> Machines | None:
     try:
-        machines = discover(peers)
+        machines = discover(peers, lambda ranks: segment_bytes(len(ranks)))
     except BackendUnavailableError as error:
         if name == "shm":
             raise BackendUnavailableError(

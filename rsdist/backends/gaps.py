@@ -19,7 +19,7 @@ def reduce(
         if root is None:
             return backend.all_reduce(call, source, op, out)
         return backend.reduce(call, source, op, root, out)
-    sizes = even_sizes(source.size, backend.peers.size)
+    sizes = even_sizes(source.size, backend.size)
     mine = reduce_scatter(backend, call, split(source, sizes), op, None)
     out = empty(source.size, source.dtype) if out is None else out
     lengths = [size * source.itemsize for size in sizes]
@@ -39,10 +39,10 @@ def exchange_and_reduce(
     backend: Backend, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
 ) -> Buffer:
     """A `reduce_scatter` in which the engine only moves bytes."""
-    dtype, peers = pieces[0].dtype, backend.peers
-    sizes = [[piece.nbytes for piece in pieces]] * peers.size
-    raw = backend.all_to_all(call, [p.view(BYTE) for p in pieces], sizes, [None] * peers.size)
-    out = empty(pieces[peers.rank].size, dtype) if out is None else out
+    dtype = pieces[0].dtype
+    sizes = [[piece.nbytes for piece in pieces]] * backend.size
+    raw = backend.all_to_all(call, [p.view(BYTE) for p in pieces], sizes, [None] * backend.size)
+    out = empty(pieces[backend.rank].size, dtype) if out is None else out
     with np.errstate(all="ignore"):
         kernels.kernel(dtype, op)([recast(part, dtype) for part in raw], out)
     return out

@@ -1,9 +1,7 @@
 """The reductions in NumPy, with the results of the pure functions."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,16 +43,6 @@ def plain_ufunc(dtype: np.dtype, op: ReduceOp) -> np.ufunc | None:
 def works_in_place(op: ReduceOp, count: int) -> bool:
     """Whether a kernel on `count` arrays may, by exception, write over one of them."""
     return count == 2 and op not in (ReduceOp.MIN, ReduceOp.MAX)
-
-
-def quietly() -> Callable[..., Any]:
-    """Calls functions with NumPy's overflow warnings off, far faster than `np.errstate` does.
-
-    The result serves one thread at a time.
-    """
-    context = contextvars.Context()
-    context.run(np.seterr, all="ignore")
-    return context.run
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.backends import kernels
+from rsdist.backends import gaps, kernels
 from rsdist.backends.base import Backend
 from rsdist.backends.buffers import BYTE, Buffer, Out, Scratch, deliver, empty
 from rsdist.backends.call import Call
@@ -29,8 +29,7 @@ class TieredBackend(Backend):
     def __init__(self, network: GlooTcpBackend, machines: Machines) -> None:
         super().__init__(peers := network.peers)
         self._network, self._machines = network, machines.ranks
-        self._team = next(ranks for ranks in machines.ranks if peers.rank in ranks)
-        self._local = ShmBackend(peers, self._team, machines.segment, machines.crowded)
+        self._team, self._local = machines.here, ShmBackend(peers, machines)
         self._scratch, self._courier = Scratch(), Worker("network")
         self.letterbox = self._local.letterbox
 
@@ -97,10 +96,10 @@ class TieredBackend(Backend):
         crossing: deque[tuple[slice, Future[Buffer] | None]] = deque()
         for span in spans:
             if subtotals is None:
-                self._local.reduce(call, source[span], op, 0, None)
+                gaps.reduce(self._local, call, source[span], op, 0, None)
                 crossing.append((span, None))
             else:
-                subtotal = self._local.reduce(call, source[span], op, 0, subtotals[span])
+                subtotal = gaps.reduce(self._local, call, source[span], op, 0, subtotals[span])
                 crossing.append(
                     (span, self._courier.start(partial(self._cross, call, subtotal, op)))
                 )

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from rsdist.backends import notes
 from rsdist.backends.base import Backend
@@ -240,7 +241,7 @@ class Mailroom:
 
     def _at_hand(self, offer: Offer) -> Buffer | None:
         if offer.letter:
-            return offer.letter.contents
+            return np.asarray(offer.letter.contents)
         if offer.src == self._peers.rank:
             return self._sends[offer.number].packed(self._backend.platform)
         return None

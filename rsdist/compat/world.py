@@ -123,7 +123,7 @@ def init_process_group(
             gpus.leave_memory_to_others()
         job.share_gpus(gpu)
         if backend not in (Backend.SHM, Backend.MPI):
-            job.span_jax()
+            job.span_jax(shared_memory=choice.name == "gloo")
         world._start(connection, choice)
         job.groups.append(_forget_world)
         group.WORLD = world

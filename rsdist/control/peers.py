@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rsdist.control.mesh import TICK, Handler, Mesh
@@ -16,7 +16,9 @@ from rsdist.errors import (
     PeerLostError,
 )
 
-_FAILURES = {kind.__name__: kind for kind in (DistError, DistTimeoutError, PeerLostError)}
+_FAILURES = {
+    kind.__name__: kind for kind in (DistError, DistTimeoutError, MismatchError, PeerLostError)
+}
 
 
 class Progress(NamedTuple):
@@ -52,7 +54,7 @@ class Peers:
         self._questions = itertools.count()
         self.subscribe("leaving", self._note_leaving)
         self.subscribe("failure", self._adopt_failure)
-        self.subscribe("how far", self._tell_progress)
+        self.answer("progress", lambda: Progress(self.calls, time.monotonic() < self.waits_until))
 
     def post(self, ranks: Iterable[int], topic: str, body: Any = None) -> None:
         self.mesh.post([self.members[rank] for rank in ranks], self._prefix + topic, body)
@@ -76,17 +78,23 @@ class Peers:
         bodies = self.take(range(self.size), topic, Vigil(self, what))
         return [bodies[rank] for rank in range(self.size)]
 
-    def ask_progress(self) -> str:
-        """Asks the others how far they are, and returns the question for `progress`."""
-        question = f"progress {next(self._questions)}"
-        self.post(self.others, "how far", question)
+    def answer(self, topic: str, reply: Callable[[], Any]) -> None:
+        """Answers the others' questions on a topic with `reply()`, which must not block."""
+        self.subscribe(topic, lambda asker, question: self.post([asker], question, reply()))
+
+    def start_asking(self, topic: str) -> str:
+        """Asks the others without waiting, and returns the question for `ask`."""
+        question = f"{topic} {next(self._questions)}"
+        self.post(self.others, topic, question)
         return question
 
-    def progress(self, question: str | None = None) -> dict[int, Progress]:
+    def ask(self, topic: str, question: str | None = None) -> dict[int, Any]:
         """The answers so far, or else to a new question. Stopped and dead ranks are absent."""
         patience = 0.0 if question else ANSWER_TIME
-        answers = self._collect(self.others, question or self.ask_progress(), patience)
-        return {rank: Progress(*answer) for rank, answer in answers.items()}
+        return self._collect(self.others, question or self.start_asking(topic), patience)
+
+    def progress(self, question: str | None = None) -> dict[int, Progress]:
+        return {rank: Progress(*body) for rank, body in self.ask("progress", question).items()}
 
     def fail(self, error: DistError) -> None:
         """Ends the group, and tells the others, so that all blame the same ranks."""
@@ -132,11 +140,7 @@ class Peers:
 
     def _adopt_failure(self, sender: int, body: Any) -> None:
         kind, message, ranks = body
-        if self.mesh.rank in ranks:
+        if self.mesh.rank in ranks and kind != MismatchError.__name__:
             message = f"on rank {self.members[sender]}, {message}"
         self.mesh.troubled = True
         self.failure = self.failure or _FAILURES.get(kind, DistError)(message, ranks)
-
-    def _tell_progress(self, asker: int, topic: str) -> None:
-        waiting = time.monotonic() < self.waits_until
-        self.post([asker], topic, Progress(self.calls, waiting))

@@ -77,28 +77,32 @@ class Vigil:
             ranks, detail = self.suspects(missing)
             if self._partners is not None:
                 # The mesh's own thread may be the one that checks, and cannot wait for answers.
-                self._question = peers.ask_progress()
+                self._question = peers.start_asking("progress")
             logger.warning(
                 "rsdist: %s has waited %.0f s for %s%s. It gives up at %g s.",
                 *(self._what, waited, name_ranks(ranks), detail, self._timeout),
             )
 
+    def _needed(self) -> Sequence[int]:
+        return self._peers.others if self._partners is None else self._partners
+
+    def _left_early(self, now: float) -> list[int]:
+        peers, needed = self._peers, self._needed()
+        if self._partners is None:
+            return [rank for rank in needed if peers.left.get(rank, peers.calls) < peers.calls]
+        # What a sender wrote before it left may still be arriving.
+        settled = now - peers.last_left > 4 * _GRACE
+        return list(needed) if settled and all(rank in peers.left for rank in needed) else []
+
     def _check_for_losses(self, now: float) -> None:
         peers = self._peers
-        needed = peers.others if self._partners is None else self._partners
         dead = [
             rank
-            for rank in needed
+            for rank in self._needed()
             if rank not in peers.left
             and now - peers.mesh.lost.get(peers.members[rank], now) > _GRACE
         ]
-        if self._partners is None:
-            early = [rank for rank in needed if peers.left.get(rank, peers.calls) < peers.calls]
-        else:
-            # What a sender wrote before it left may still be arriving.
-            settled = now - peers.last_left > 4 * _GRACE
-            early = list(needed) if settled and all(rank in peers.left for rank in needed) else []
-        if ranks := [peers.members[rank] for rank in dead or early]:
+        if ranks := [peers.members[rank] for rank in dead or self._left_early(now)]:
             how = "died or lost the network" if dead else "left the group before this call"
             self._fail(PeerLostError, f"failed: {name_ranks(ranks)} {how}", ranks)
 

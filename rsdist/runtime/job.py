@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from rsdist import identity as identities
 from rsdist.backends.xla.gpu_share import GpuShare
 from rsdist.control import address as addresses
 from rsdist.control import roll_call
 from rsdist.control.peers import Peers
+from rsdist.errors import BackendUnavailableError
 from rsdist.identity import Identity
 from rsdist.runtime import rendezvous
+from rsdist.runtime.compiled.steps import CompiledSteps
 from rsdist.runtime.world import JaxWorld
 from rsdist.stores import Store
 from rsdist.timeouts import as_seconds
@@ -31,6 +34,8 @@ class Job:
         identity: As given, with the place on this machine filled in.
         groups: How to close each open group, given the seconds to wait for its unfinished calls.
         steps: All ranks again, with `watchdog` blocks counted as their calls.
+        compiled: What carries compiled steps through shared memory, if anything does.
+        why_on_gloo: Else why not.
     """
 
     def __init__(
@@ -45,6 +50,8 @@ class Job:
         self._views: Counter[str] = Counter()
         self._gpu_share: GpuShare | None = None
         self._jax_world: JaxWorld | None = None
+        self.compiled: CompiledSteps | None = None
+        self.why_on_gloo = "JAX's world was not made by rsdist.initialize() or the gloo backend"
         with contextlib.ExitStack() as cleanup:
             if store is None:
                 master = rendezvous.master_host(init_method, identity)
@@ -77,13 +84,19 @@ class Job:
                 self._gpu_share = GpuShare(self.peers, gpu)
             self._cleanup.callback(self._gpu_share.close)
 
-    def span_jax(self) -> None:
-        """Makes `jax.devices()` span the job, if it does not yet. All ranks call this."""
+    def span_jax(self, shared_memory: bool = False) -> None:
+        """Makes `jax.devices()` span the job, if it does not yet. All ranks call this.
+
+        Args:
+            shared_memory: Whether that world's CPU programs may leave Gloo for shared memory.
+        """
         self.share_gpus()
         if self._jax_world is None:
             self.peers.calls += 1
             with self.peers.abandoning("start-up"):
                 self._jax_world = JaxWorld(self.peers)
+                if self._jax_world.cpu is not None:
+                    self._share_memory(self._jax_world.cpu, shared_memory)
 
     def close(self, patience: float | None = None) -> None:
         global _current
@@ -96,9 +109,21 @@ class Job:
         with self._cleanup:
             while self.groups:
                 self.groups.pop()(patience or self.peers.timeout)
+            if self.compiled is not None:
+                compiled, self.compiled = self.compiled, None
+                compiled.close(patience or self.peers.timeout)
             if self._jax_world is not None:
                 self._jax_world.close()
             self.steps.close()
+
+    def _share_memory(self, client: Any, wanted: bool) -> None:
+        peers = self.view("compiled steps", self.peers.members, self.peers.timeout)
+        try:
+            with peers.abandoning("start-up"):
+                self.compiled = CompiledSteps(peers, client, None if wanted else self.why_on_gloo)
+        except BackendUnavailableError as error:
+            self.why_on_gloo = str(error)
+            peers.close()
 
     def _close_at_exit(self) -> None:
         self.close(_PATIENCE_AT_EXIT)
@@ -143,7 +168,8 @@ def initialize(timeout: float | timedelta | None = None) -> None:
     the first JAX computation; calling it again does nothing.
 
     Args:
-        timeout: How long to wait for the other processes. The default is 30 minutes.
+        timeout: How long to wait for the other processes, now and in each collective of a compiled
+            step that goes through shared memory. The default is 30 minutes.
 
     Raises:
         DistTimeoutError: Some ranks did not come; it names them.
@@ -152,7 +178,7 @@ def initialize(timeout: float | timedelta | None = None) -> None:
     seconds = as_seconds(timeout)
     job = _current or make_current(Job(identities.from_environment(), seconds))
     try:
-        job.span_jax()
+        job.span_jax(shared_memory=True)
     except BaseException:
         job.close()
         raise

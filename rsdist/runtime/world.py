@@ -16,10 +16,14 @@ class JaxWorld:
 
     Backends that have started are replaced. Their arrays stay valid, and JAX copies them over
     when they are next used. A world that the program joined by itself is left as it is.
+
+    Attributes:
+        cpu: The CPU client that spans the ranks, if this made one.
     """
 
     def __init__(self, peers: Peers) -> None:
         self._coordination: Coordination | None = None
+        self.cpu: Any = None
         if peers.size == 1 or jax.distributed.is_initialized():
             return
         self._coordination = joined = Coordination(peers)
@@ -27,7 +31,7 @@ class JaxWorld:
         _jax_private.set_world(joined.client, joined.address, peers.rank, peers.size)
         try:
             # Not inside `jax.devices`, whose lock a wait for a dead rank would never release.
-            cpu = joined.attempt(
+            self.cpu = cpu = joined.attempt(
                 lambda: _jax_private.default_cpu_client(
                     _jax_private.gloo_collectives(joined.client, peers.mesh.address)
                 )
@@ -46,7 +50,7 @@ class JaxWorld:
             jax_backend.clear_backends()
             _leave_world()
             self._coordination.close(None if client.platform == "cpu" else client)
-            self._coordination = None
+            self._coordination = self.cpu = None
 
 
 def _leave_world() -> None:

@@ -5,14 +5,15 @@ only within one network namespace, and neither of the two outlives the processes
 """
 
 import contextlib
+import mmap
 import os
 import secrets
 import socket
 import struct
-import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
-from rsdist.backends.shm.segment import Segment
+from rsdist.backends.shm import core
 from rsdist.control.peers import Peers
 from rsdist.errors import BackendUnavailableError
 
@@ -20,16 +21,17 @@ _WHAT = "setting up shared memory"
 
 
 class Machines(NamedTuple):
-    """The ranks on each machine, the segment of this one, and whether its ranks lack cores."""
+    """The ranks on each machine; and of this one its ranks, their memory and their cores."""
 
     ranks: list[list[int]]
-    segment: Segment
-    crowded: bool
+    here: list[int]
+    memory: mmap.mmap
+    cores: int
 
 
-def discover(peers: Peers) -> Machines:
-    """Gives each machine's ranks a segment, or raises the same error on all of them."""
-    _agree(peers, None if sys.platform == "linux" else "it is implemented for Linux only")
+def discover(peers: Peers, bytes_for: Callable[[list[int]], int]) -> Machines:
+    """Gives each machine's ranks `bytes_for(ranks)` zeros, or raises the same error on all."""
+    _agree(peers, core.why_missing)
     with socket.socket(socket.AF_UNIX) as door, contextlib.ExitStack() as cleanup:
         door.bind(f"\0rsdist-{secrets.token_hex(16)}")
         door.listen(peers.size)
@@ -44,7 +46,7 @@ def discover(peers: Peers) -> Machines:
         problem = None
         try:
             if line is None:
-                segment = _host(door, len(mine))
+                memory = _host(door, len(mine), bytes_for(mine))
         except OSError as error:
             problem = str(error)
         _agree(peers, problem)
@@ -52,11 +54,11 @@ def discover(peers: Peers) -> Machines:
             if line is not None:
                 descriptor = socket.recv_fds(line, 1, 1)[1][0]
                 cleanup.callback(os.close, descriptor)
-                segment = Segment(descriptor, len(mine))
+                memory = mmap.mmap(descriptor, bytes_for(mine))
         except (OSError, IndexError) as error:
             problem = str(error)
         _agree(peers, problem)
-    return Machines(machines, segment, len(mine) > len({c for r in mine for c in cores[r]}))
+    return Machines(machines, mine, memory, len({cpu for rank in mine for cpu in cores[rank]}))
 
 
 def _agree(peers: Peers, problem: str | None) -> None:
@@ -80,11 +82,11 @@ def _find_host(doors: list[str]) -> tuple[int, socket.socket | None]:
     return len(doors), None
 
 
-def _host(door: socket.socket, size: int) -> Segment:
+def _host(door: socket.socket, size: int, length: int) -> mmap.mmap:
     with open(os.memfd_create("rsdist"), "rb") as file:
         os.fchmod(file.fileno(), 0o600)
-        segment = Segment(file.fileno(), size)
-        segment.create_semaphores()
+        os.ftruncate(file.fileno(), length)
+        memory = mmap.mmap(file.fileno(), length)
         guests = size - 1
         while guests:
             with door.accept()[0] as guest:
@@ -93,4 +95,4 @@ def _host(door: socket.socket, size: int) -> Segment:
                     # A guest that has died is reported by the exchange that follows.
                     with contextlib.suppress(ConnectionError):
                         socket.send_fds(guest, [b"m"], [file.fileno()])
-    return segment
+    return memory

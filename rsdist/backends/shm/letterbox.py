@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsdist.backends.shm import semaphores
+from rsdist.backends.shm import core
 from rsdist.backends.shm.segment import ENVELOPES, Envelope, Segment
-from rsdist.backends.shm.semaphores import post, untaken
+
+_WRAP = 1 << 32
 
 
 class Letter(NamedTuple):
@@ -19,7 +20,7 @@ class Letter(NamedTuple):
 
     src: int
     label: bytes
-    contents: np.ndarray
+    contents: memoryview
     envelope: Envelope
 
 
@@ -31,21 +32,24 @@ class Letterbox:
         team: The ranks that share `segment`. All ranks are numbered as in their group.
     """
 
-    def __init__(self, rank: int, team: Sequence[int], segment: Segment, crowded: bool) -> None:
-        me, self._crowded = team.index(rank), crowded
+    def __init__(
+        self, rank: int, team: Sequence[int], segment: Segment, oversubscribed: bool
+    ) -> None:
+        me, self._oversubscribed = team.index(rank), oversubscribed
         others = {other: place for place, other in enumerate(team) if other != rank}
         self.neighbours = frozenset(others)
         self._bells = {other: segment.bell(place) for place, other in enumerate(team)}
         self._signs = {other: segment.sign(place) for place, other in enumerate(team)}
-        self._bell, self._sign = self._bells[rank], self._signs[rank]
+        self._bell, self._sign, self._rings_heard = self._bells[rank], self._signs[rank], 0
         self._outgoing = {other: segment.ring(me, place) for other, place in others.items()}
         self._incoming = [
             (other, *segment.ring(place, me), segment.envelopes(place))
             for other, place in others.items()
         ]
-        self._sent, self._received = dict.fromkeys(others, 0), dict.fromkeys(others, 0)
+        self._received = dict.fromkeys(others, 0)
         self._envelopes = segment.envelopes(me)
-        self._taken: set[int] = set()
+        # For each envelope in use, how many answers it had got before.
+        self._taken: dict[int, int] = {}
 
     def mail(self, dst: int, label: bytes, contents: np.ndarray) -> int | None:
         """Sends the bytes in `contents`. Returns the envelope's number, if one fits."""
@@ -55,26 +59,25 @@ class Letterbox:
                 break
         else:
             return None
-        lengths, body, _ = self._envelopes[number]
+        lengths, body, answered = self._envelopes[number]
         body[start : start + size] = contents
-        body.data[: len(label)] = label
+        body[: len(label)] = label
         lengths[0], lengths[1], lengths[2] = len(label), start, size
-        self._taken.add(number)
+        self._taken[number] = core.count(answered)
         mailed, ring = self._outgoing[dst]
-        ring[self._sent[dst] % len(ring)] = number
-        self._sent[dst] += 1
-        post(mailed)
-        post(self._bells[dst])
+        ring[core.count(mailed) % len(ring)] = number
+        core.advance(mailed)
+        core.advance(self._bells[dst])
         return number
 
     def letters(self) -> list[Letter]:
         """What has arrived since the last call, in each sender's order."""
         found = []
         for src, mailed, ring, envelopes in self._incoming:
-            while not untaken(mailed):
-                envelope = envelopes[ring[self._received[src] % len(ring)]]
-                self._received[src] += 1
-                (length, start, size), body = envelope.lengths, envelope.body
+            while (received := self._received[src]) != core.count(mailed):
+                envelope = envelopes[ring[received % len(ring)]]
+                self._received[src] = (received + 1) % _WRAP
+                (length, start, size), body, _ = envelope
                 label, contents = body[:length].tobytes(), body[start : start + size]
                 found.append(Letter(src, label, contents, envelope))
         return found
@@ -83,31 +86,29 @@ class Letterbox:
         lengths, body, answered = letter.envelope
         lengths[0] = 0
         if refusal:
-            text = refusal.encode(errors="replace")[: body.size]
-            lengths[0], body.data[: len(text)] = len(text), text
-        post(answered)
-        post(self._bells[letter.src])
+            text = refusal.encode(errors="replace")[: len(body)]
+            lengths[0], body[: len(text)] = len(text), text
+        core.advance(answered)
+        core.advance(self._bells[letter.src])
 
     def answers(self) -> list[tuple[int, str]]:
         """The envelopes that have come free, each with its refusal or else ""."""
         found = []
-        for number in tuple(self._taken):
+        for number, before in tuple(self._taken.items()):
             lengths, body, answered = self._envelopes[number]
-            if not untaken(answered):
-                found.append((number, body[: lengths[0]].tobytes().decode(errors="replace")))
-                self._taken.remove(number)
+            if core.count(answered) != before:
+                found.append((number, str(body[: lengths[0]], errors="replace")))
+                del self._taken[number]
         return found
 
     def listen(self, sleep: bool) -> bool:
         """Whether news may have come, after a millisecond, or with `sleep` a tick, at most."""
-        bell = self._bell
-        rung = semaphores.sleep_on(bell) if sleep else semaphores.poll(bell, self._crowded)
-        while not untaken(bell):
-            pass
+        rung = core.await_count(self._bell, self._rings_heard + 1, self._oversubscribed, sleep)
+        self._rings_heard = core.count(self._bell)
         return rung
 
     def wake(self) -> None:
-        post(self._bell)
+        core.advance(self._bell)
 
     def ask_for_knocks(self, wanted: bool) -> None:
         """Shows whether a receive is open with no thread listening. It is a hint, so unordered."""

@@ -109,7 +109,7 @@ def _route(
 ) -> tuple[list[Buffer], Sequence[Layout], Sequence[Any]]:
     """Sends `sources[r]` to each rank r. Returns what came, its layouts, and every `extra`."""
     pieces = [source.pack(backend.platform) if source else NOTHING for source in sources]
-    notes = backend.meet_with(call, (_layouts(sources), _layouts(targets), extra), pieces)
+    notes = backend.meet(call, (_layouts(sources), _layouts(targets), extra))
     if (agreement := _agree_on_routes(notes)) is None:
         raise mismatch(backend.peers, call, _remark(sources, targets))
     arriving, sizes, extras = agreement

@@ -110,7 +110,7 @@ def all_to_all_single(
 
     def task(backend: Backend) -> Any:
         pieces = _cut(source, backend.platform, sent, widths)
-        rows, wishes = zip(*backend.meet_with(call, (sent, expected), pieces), strict=True)
+        rows, wishes = zip(*backend.meet(call, (sent, expected)), strict=True)
         arriving = list(zip(*rows, strict=True))
         if any(wish not in (None, column) for wish, column in zip(wishes, arriving, strict=True)):
             raise mismatch(comm.peers, call, f" sends {sent} rows and expects {expected or 'any'}")

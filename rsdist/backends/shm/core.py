@@ -1,0 +1,18 @@
+"""Loads the native core, which adds the functions of core.pyi to this module."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+LIBRARY = Path(__file__).parent / "native/librsdist.so"
+
+why_missing: str | None = None
+if LIBRARY.exists():
+    library = ctypes.PyDLL(str(LIBRARY))
+    library.rsdist_add_functions(ctypes.py_object(sys.modules[__name__]))
+elif sys.platform == "linux":
+    why_missing = (
+        "this installation lacks the native core, which `pip install` builds on x86-64 and ARM64"
+    )
+else:
+    why_missing = "it is implemented for Linux only"

@@ -1,0 +1,73 @@
+"""The functions of native/python.c. None of them holds the GIL while it waits.
+
+A collective takes contiguous arrays, or None for an empty one. It returns False, having written
+nothing, if the ranks' fingerprints differ. While it waits it calls `on_stall(member, first)` every
+50 ms and after a signal, and ends with any exception that this raises.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NewType, TypeAlias
+
+Endpoint = NewType("Endpoint", object)
+OnStall: TypeAlias = Callable[[int, int], object]
+
+LIBRARY: Path
+library: ctypes.PyDLL
+why_missing: str | None
+
+def channel_bytes(members: int, /) -> int: ...
+def kernel_names() -> list[str]: ...
+def open_endpoint(channel: Any, members: int, member: int, oversubscribed: bool, /) -> Endpoint: ...
+def choose_partner(endpoint: Endpoint, member: int, /) -> None:
+    """From now on the endpoint is rank 0 of a group of two, and `member` is rank 1."""
+
+def all_reduce(
+    endpoint: Endpoint, on_stall: OnStall, fingerprint: int, source: Any, out: Any, kernel: int, /
+) -> bool: ...
+def reduce_scatter(
+    endpoint: Endpoint,
+    on_stall: OnStall,
+    fingerprint: int,
+    pieces: Sequence[Any],
+    out: Any,
+    kernel: int,
+    /,
+) -> bool: ...
+def all_gather(
+    endpoint: Endpoint,
+    on_stall: OnStall,
+    fingerprint: int,
+    source: Any,
+    outs: Sequence[Any],
+    longest: int,
+    /,
+) -> bool: ...
+def all_to_all(
+    endpoint: Endpoint,
+    on_stall: OnStall,
+    fingerprint: int,
+    pieces: Sequence[Any],
+    outs: Sequence[Any],
+    longest: int,
+    /,
+) -> bool: ...
+
+# A counter is 32 bits wide, and is given by its address in shared memory.
+def advance(counter: int, /) -> None: ...
+def count(counter: int, /) -> int: ...
+def await_count(counter: int, target: int, oversubscribed: bool, sleep: bool, /) -> bool:
+    """Polls for up to 1 ms, or sleeps for up to 50 ms. Returns whether the target is reached."""
+
+# The world of compiled steps: see native/steps.h.
+def open_world(
+    memory: Any, channels: int, members: int, first: int, count: int, oversubscribed: bool, /
+) -> None: ...
+def fail_world(message: str, /) -> None: ...
+def close_world() -> None: ...
+def stall(port: int, /) -> tuple[int, int, bytes, bytes] | None:
+    """Its serial number, whether it is a mismatch, its description, and its members as C ints."""
+
+def was_interrupted(watch: bool, /) -> bool:
+    """Starts or stops watching for SIGINT. True from one until the main thread has seen it."""

@@ -1,0 +1,136 @@
+/* The step: members of a group publish a slot each, and compare their calls.
+ *
+ * Steps are counted for each pair of members, so groups may overlap and change from call to call.
+ * A member alternates between two slots. That is enough within a group: before it comes back to a
+ * slot, every reader has posted the step in between. When the group changes, it first waits until
+ * the members of the previous one have finished their call. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+/* What one member tells another in a step. Each pair alternates between two. */
+struct notice {
+  _Alignas(64) struct counter posted;
+  uint32_t half;
+  uint64_t fingerprint;
+};
+
+struct pair {
+  _Alignas(128) struct notice notices[2];
+  _Alignas(128) struct counter finished; /* How many of the pair's calls the writer has left. */
+};
+
+struct link {
+  uint32_t steps, calls;
+  const char *slot;
+};
+
+struct endpoint {
+  char *slots;
+  struct pair *pairs;
+  int members, member, half, previous_size;
+  int *previous; /* The members of the last call. */
+  struct link links[];
+};
+
+size_t channel_bytes(int members) {
+  size_t pairs = (size_t)members * members * sizeof(struct pair);
+  return members * 2 * SLOT + (pairs + 4095) / 4096 * 4096;
+}
+
+struct endpoint *open_endpoint(char *channel, int members, int member) {
+  struct endpoint *endpoint =
+      calloc(1, sizeof *endpoint + members * (sizeof(struct link) + sizeof(int)));
+  if (!endpoint) return NULL;
+  endpoint->slots = channel;
+  endpoint->pairs = (struct pair *)(channel + members * 2 * SLOT);
+  endpoint->members = members;
+  endpoint->member = member;
+  endpoint->previous = (int *)(endpoint->links + members);
+  return endpoint;
+}
+
+static struct pair *pair(const struct endpoint *endpoint, int writer, int reader) {
+  return &endpoint->pairs[(size_t)writer * endpoint->members + reader];
+}
+
+/* Where `writer` tells `reader` of their latest step. */
+static struct notice *notice(const struct endpoint *endpoint, int writer, int reader) {
+  uint32_t steps = endpoint->links[writer == endpoint->member ? reader : writer].steps;
+  return &pair(endpoint, writer, reader)->notices[steps % 2];
+}
+
+/* How often the notice of the latest step with `other` has been used. */
+static uint32_t uses(const struct endpoint *endpoint, int other) {
+  return atomic_load_explicit(&notice(endpoint, endpoint->member, other)->posted.value,
+                              memory_order_relaxed);
+}
+
+static char *slot(const struct endpoint *endpoint, int member, int half) {
+  return endpoint->slots + (size_t)(2 * member + half) * SLOT;
+}
+
+enum status begin(const struct call *call) {
+  struct endpoint *endpoint = call->endpoint;
+  size_t bytes = call->size * sizeof(int);
+  if (call->size == endpoint->previous_size && !memcmp(call->members, endpoint->previous, bytes))
+    return DONE;
+  for (int i = 0; i < endpoint->previous_size; i++) {
+    int other = endpoint->previous[i];
+    struct counter *finished = &pair(endpoint, other, endpoint->member)->finished;
+    if (wait_for(finished, endpoint->links[other].calls, &call->waiter, other)) return ABORTED;
+  }
+  memcpy(endpoint->previous, call->members, bytes);
+  endpoint->previous_size = call->size;
+  return DONE;
+}
+
+char *own_slot(const struct call *call) {
+  return slot(call->endpoint, call->endpoint->member, call->endpoint->half);
+}
+
+const char *slot_of(const struct call *call, int rank) {
+  return call->endpoint->links[call->members[rank]].slot;
+}
+
+bool has_arrived(const struct call *call, int rank) {
+  const struct endpoint *endpoint = call->endpoint;
+  int other = call->members[rank];
+  return has_reached(&notice(endpoint, other, endpoint->member)->posted, uses(endpoint, other));
+}
+
+enum status step(const struct call *call) {
+  struct endpoint *endpoint = call->endpoint;
+  int me = endpoint->member;
+  for (int rank = 0; rank < call->size; rank++) {
+    int other = call->members[rank];
+    if (other == me) continue;
+    endpoint->links[other].steps++;
+    struct notice *mine = notice(endpoint, me, other);
+    mine->half = endpoint->half;
+    mine->fingerprint = call->fingerprint;
+    advance(&mine->posted);
+  }
+  endpoint->half ^= 1;
+  enum status status = DONE;
+  for (int rank = 0; rank < call->size; rank++) {
+    int other = call->members[rank];
+    if (other == me) continue;
+    struct notice *theirs = notice(endpoint, other, me);
+    if (wait_for(&theirs->posted, uses(endpoint, other), &call->waiter, other)) return ABORTED;
+    if (theirs->fingerprint != call->fingerprint) status = MISMATCH;
+    endpoint->links[other].slot = slot(endpoint, other, theirs->half);
+  }
+  return status;
+}
+
+enum status finish(const struct call *call) {
+  struct endpoint *endpoint = call->endpoint;
+  for (int rank = 0; rank < call->size; rank++) {
+    int other = call->members[rank];
+    endpoint->links[other].calls++;
+    advance(&pair(endpoint, endpoint->member, other)->finished);
+  }
+  return DONE;
+}

@@ -1,0 +1,283 @@
+/* The core's functions for Python. backends/shm/core.pyi gives their arguments. */
+#include <signal.h>
+#include <stdlib.h>
+
+#include "core.h"
+#include "python_abi.h"
+#include "steps.h"
+
+/* A rank of an eager group. Its calls are among all members of the channel, or with a partner. */
+struct rank {
+  Py_buffer memory;
+  struct call call;
+  int members[];
+};
+
+static void close_rank(PyObject *capsule) {
+  struct rank *rank = PyCapsule_GetPointer(capsule, NULL);
+  PyBuffer_Release(&rank->memory);
+  free(rank->call.endpoint);
+  free(rank);
+}
+
+/* The state of a thread that has given up the GIL, and what it calls while it waits. */
+struct caller {
+  PyThreadState *thread;
+  PyObject *on_stall;
+};
+
+static bool gives_up(void *context, int member, bool first) {
+  struct caller *caller = context;
+  PyEval_RestoreThread(caller->thread);
+  PyObject *result = _PyObject_CallFunction_SizeT(caller->on_stall, "ii", member, first);
+  Py_DecRef(result);
+  caller->thread = PyEval_SaveThread();
+  return !result;
+}
+
+static PyObject *py_open_endpoint(PyObject *, PyObject *args) {
+  Py_buffer memory;
+  int size, member, oversubscribed;
+  if (!PARSE(args, "w*iip", &memory, &size, &member, &oversubscribed)) return NULL;
+  struct rank *rank = malloc(sizeof *rank + size * sizeof(int));
+  struct endpoint *endpoint = open_endpoint(memory.buf, size, member);
+  if (!rank || !endpoint) {
+    free(rank), free(endpoint), PyBuffer_Release(&memory);
+    return PyErr_NoMemory();
+  }
+  rank->memory = memory;
+  rank->call = (struct call){endpoint, rank->members, size, member, 0, {oversubscribed, gives_up, 0}};
+  for (int i = 0; i < size; i++) rank->members[i] = i;
+  return PyCapsule_New(rank, NULL, close_rank);
+}
+
+static PyObject *py_choose_partner(PyObject *, PyObject *args) {
+  PyObject *capsule;
+  struct rank *rank;
+  int partner;
+  if (!PARSE(args, "Oi", &capsule, &partner) || !(rank = PyCapsule_GetPointer(capsule, NULL)))
+    return NULL;
+  rank->members[0] = rank->members[rank->call.rank], rank->members[1] = partner;
+  rank->call.size = 2, rank->call.rank = 0;
+  return NONE;
+}
+
+/* The memory of contiguous arrays, held until `release`. None stands for an empty one. */
+struct views {
+  Py_buffer *buffers;
+  int count;
+};
+
+static bool view(struct views *views, PyObject *array, int flags, struct span *span) {
+  *span = (struct span){NULL, 0};
+  if (array == &_Py_NoneStruct) return true;
+  Py_buffer *buffer = &views->buffers[views->count];
+  if (PyObject_GetBuffer(array, buffer, flags)) return false;
+  views->count++;
+  *span = (struct span){buffer->buf, buffer->len};
+  return true;
+}
+
+static bool view_each(struct views *views, PyObject *arrays, int flags, struct span *spans, int n) {
+  for (int i = 0; i < n; i++) {
+    PyObject *array = PySequence_GetItem(arrays, i);
+    bool viewed = array && view(views, array, flags, &spans[i]);
+    Py_DecRef(array);
+    if (!viewed) return false;
+  }
+  return true;
+}
+
+static void release(struct views *views) {
+  while (views->count) PyBuffer_Release(&views->buffers[--views->count]);
+}
+
+static bool fits(struct span out, struct span in) {
+  if (!out.data || out.bytes == in.bytes) return true;
+  PyErr_SetString(PyExc_ValueError, "the result of a reduction must have its operand's size");
+  return false;
+}
+
+enum collective { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL };
+
+/* `setting` is the kernel of a reduction, or the longest message of a move. */
+static PyObject *collective(enum collective kind, PyObject *args) {
+  PyObject *capsule, *inputs, *outputs;
+  struct caller caller;
+  unsigned long long fingerprint;
+  ssize_t setting;
+  if (!PARSE(args, "OOKOOn", &capsule, &caller.on_stall, &fingerprint, &inputs, &outputs, &setting))
+    return NULL;
+  struct rank *rank = PyCapsule_GetPointer(capsule, NULL);
+  if (!rank) return NULL;
+  struct call call = rank->call;
+  call.fingerprint = fingerprint, call.waiter.context = &caller;
+
+  int n = call.size;
+  Py_buffer buffers[2 * n];
+  struct views views = {buffers, 0};
+  struct span in[n], out[n];
+  bool reduces = kind == ALL_REDUCE || kind == REDUCE_SCATTER;
+  bool scatters = kind == REDUCE_SCATTER || kind == ALL_TO_ALL;
+  bool ready = (scatters ? view_each(&views, inputs, PyBUF_SIMPLE, in, n)
+                         : view(&views, inputs, PyBUF_SIMPLE, in)) &&
+               (reduces ? view(&views, outputs, PyBUF_WRITABLE, out) &&
+                              fits(out[0], in[scatters ? call.rank : 0])
+                        : view_each(&views, outputs, PyBUF_WRITABLE, out, n));
+  enum status status = ABORTED;
+  if (ready) {
+    struct operand operand = {in[0].data, out[0].data, in[0].bytes};
+    caller.thread = PyEval_SaveThread();
+    status = kind == ALL_REDUCE       ? all_reduce(&call, &kernels[setting], &operand, 1)
+             : kind == REDUCE_SCATTER ? reduce_scatter(&call, &kernels[setting], in, out[0].data)
+             : kind == ALL_GATHER     ? all_gather(&call, in[0], out, setting)
+                                      : all_to_all(&call, in, out, setting);
+    PyEval_RestoreThread(caller.thread);
+  }
+  release(&views);
+  return status == ABORTED ? NULL : PyBool_FromLong(status == DONE);
+}
+
+static PyObject *py_all_reduce(PyObject *, PyObject *args) { return collective(ALL_REDUCE, args); }
+static PyObject *py_all_gather(PyObject *, PyObject *args) { return collective(ALL_GATHER, args); }
+static PyObject *py_all_to_all(PyObject *, PyObject *args) { return collective(ALL_TO_ALL, args); }
+static PyObject *py_reduce_scatter(PyObject *, PyObject *args) {
+  return collective(REDUCE_SCATTER, args);
+}
+
+static PyObject *py_channel_bytes(PyObject *, PyObject *args) {
+  int members;
+  return PARSE(args, "i", &members) ? BUILD("n", channel_bytes(members)) : NULL;
+}
+
+/* Takes over `item`. An error stays set, for `completed`. */
+static void append(PyObject *list, PyObject *item) {
+  if (list && item) PyList_Append(list, item);
+  Py_DecRef(item);
+}
+
+static PyObject *completed(PyObject *list) {
+  if (!PyErr_Occurred()) return list;
+  Py_DecRef(list);
+  return NULL;
+}
+
+static PyObject *py_kernel_names(PyObject *, PyObject *) {
+  PyObject *names = PyList_New(0);
+  for (int i = 0; i < kernel_count; i++) append(names, BUILD("s", kernels[i].name));
+  return completed(names);
+}
+
+/* Counters, by their addresses */
+
+static PyObject *py_advance(PyObject *, PyObject *args) {
+  ssize_t counter;
+  if (!PARSE(args, "n", &counter)) return NULL;
+  advance((struct counter *)counter);
+  return NONE;
+}
+
+static PyObject *py_count(PyObject *, PyObject *args) {
+  ssize_t counter;
+  return PARSE(args, "n", &counter) ? BUILD("I", ((struct counter *)counter)->value) : NULL;
+}
+
+static PyObject *py_await_count(PyObject *, PyObject *args) {
+  ssize_t address;
+  unsigned target;
+  int oversubscribed, sleeps;
+  if (!PARSE(args, "nIpp", &address, &target, &oversubscribed, &sleeps)) return NULL;
+  struct counter *counter = (struct counter *)address;
+  PyThreadState *thread = PyEval_SaveThread();
+  bool reached = sleeps ? sleep_for(counter, target) : poll_for(counter, target, oversubscribed);
+  PyEval_RestoreThread(thread);
+  return PyBool_FromLong(reached);
+}
+
+/* Compiled steps */
+
+static Py_buffer world_memory;
+
+static PyObject *py_open_world(PyObject *, PyObject *args) {
+  int channels, members, first, count, oversubscribed;
+  if (!PARSE(args, "w*iiiip", &world_memory, &channels, &members, &first, &count, &oversubscribed))
+    return NULL;
+  if (open_world(world_memory.buf, channels, members, first, count, oversubscribed)) return NONE;
+  PyBuffer_Release(&world_memory);
+  return PyErr_NoMemory();
+}
+
+static PyObject *py_fail_world(PyObject *, PyObject *args) {
+  const char *message;
+  if (!PARSE(args, "s", &message)) return NULL;
+  fail_world(message);
+  return NONE;
+}
+
+static PyObject *py_close_world(PyObject *, PyObject *) {
+  PyThreadState *thread = PyEval_SaveThread();
+  close_world();
+  PyEval_RestoreThread(thread);
+  PyBuffer_Release(&world_memory);
+  return NONE;
+}
+
+static PyObject *py_stall(PyObject *, PyObject *args) {
+  int port;
+  struct stall stall;
+  if (!PARSE(args, "i", &port)) return NULL;
+  if (!copy_stall(port, &stall)) return NONE;
+  PyObject *result = BUILD("Kiy#y#", (unsigned long long)stall.serial, stall.mismatch,
+                           stall.description, (ssize_t)stall.description_bytes, stall.awaited,
+                           (ssize_t)(stall.awaited_count * sizeof(int)));
+  free(stall.awaited);
+  return result;
+}
+
+/* Python runs a signal's handler only when the main thread is back in the interpreter. These let
+ * another thread see a SIGINT while the main one is held in XLA. */
+
+static void (*python_handler)(int);
+static _Atomic bool interrupted;
+
+static void on_interrupt(int number) {
+  interrupted = true;
+  python_handler(number);
+}
+
+static int acknowledge(void *) {
+  interrupted = false;
+  return 0;
+}
+
+static PyObject *py_was_interrupted(PyObject *, PyObject *args) {
+  int watch;
+  struct sigaction action;
+  if (!PARSE(args, "p", &watch)) return NULL;
+  sigaction(SIGINT, NULL, &action);
+  bool is_function = action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+  if (watch && !python_handler && is_function && !(action.sa_flags & SA_SIGINFO))
+    python_handler = action.sa_handler;
+  /* Any other handler is some library's, and may itself call the one that it replaced. */
+  if (python_handler && action.sa_handler == (watch ? python_handler : on_interrupt)) {
+    action.sa_handler = watch ? on_interrupt : python_handler;
+    sigaction(SIGINT, &action, NULL);
+  }
+  bool seen = interrupted;
+  if (seen) Py_AddPendingCall(acknowledge, NULL);
+  return PyBool_FromLong(seen && watch);
+}
+
+#define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
+
+EXPORT int rsdist_add_functions(PyObject *module) {
+  static PyMethodDef functions[] = {
+      FUNCTION(channel_bytes), FUNCTION(kernel_names),    FUNCTION(open_endpoint),
+      FUNCTION(all_reduce),    FUNCTION(reduce_scatter),  FUNCTION(all_gather),
+      FUNCTION(all_to_all),    FUNCTION(open_world),      FUNCTION(fail_world),
+      FUNCTION(close_world),   FUNCTION(stall),           FUNCTION(was_interrupted),
+      FUNCTION(advance),       FUNCTION(count),           FUNCTION(await_count),
+      FUNCTION(choose_partner), {0},
+  };
+  return PyModule_AddFunctions(module, functions);
+}

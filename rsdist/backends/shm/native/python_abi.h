@@ -1,0 +1,57 @@
+/* The part of CPython's stable ABI, as of 3.11, that the bindings use.
+ *
+ * Declaring it here lets one library serve every Python, and build where Python's headers are not
+ * installed. A test compares it with those headers. */
+#pragma once
+
+#include <sys/types.h>
+
+typedef struct _object PyObject;
+
+#ifndef Py_PYTHON_H
+typedef struct {
+  void *buf;
+  PyObject *obj;
+  ssize_t len, itemsize;
+  int readonly, ndim;
+  char *format;
+  ssize_t *shape, *strides, *suboffsets;
+  void *internal;
+} Py_buffer;
+
+typedef struct {
+  const char *ml_name;
+  PyObject *(*ml_meth)(PyObject *, PyObject *);
+  int ml_flags;
+  const char *ml_doc;
+} PyMethodDef;
+
+typedef struct _ts PyThreadState;
+enum { METH_VARARGS = 1, PyBUF_SIMPLE = 0, PyBUF_WRITABLE = 1 };
+#endif
+
+extern PyObject _Py_NoneStruct, *PyExc_ValueError;
+
+int PyModule_AddFunctions(PyObject *, PyMethodDef *);
+int _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
+PyObject *_Py_BuildValue_SizeT(const char *, ...);
+PyObject *_PyObject_CallFunction_SizeT(PyObject *, const char *, ...);
+PyObject *PyBool_FromLong(long);
+PyObject *PyList_New(ssize_t);
+int PyList_Append(PyObject *, PyObject *);
+PyObject *PySequence_GetItem(PyObject *, ssize_t);
+void Py_DecRef(PyObject *);
+int PyObject_GetBuffer(PyObject *, Py_buffer *, int);
+void PyBuffer_Release(Py_buffer *);
+PyObject *PyCapsule_New(void *, const char *, void (*)(PyObject *));
+void *PyCapsule_GetPointer(PyObject *, const char *);
+PyObject *PyErr_NoMemory(void);
+PyObject *PyErr_Occurred(void);
+void PyErr_SetString(PyObject *, const char *);
+PyThreadState *PyEval_SaveThread(void);
+void PyEval_RestoreThread(PyThreadState *);
+int Py_AddPendingCall(int (*)(void *), void *);
+
+#define PARSE _PyArg_ParseTuple_SizeT
+#define BUILD _Py_BuildValue_SizeT
+#define NONE BUILD("")

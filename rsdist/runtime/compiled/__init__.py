@@ -1,0 +1,1 @@
+"""Carries the collectives of compiled CPU programs through shared memory."""
