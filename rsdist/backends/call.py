@@ -1,5 +1,6 @@
 """What a rank says it is doing, and the error when ranks say different things."""
 
+import functools
 import hashlib
 import itertools
 import sys
@@ -36,11 +37,16 @@ class Call:
 def call_site() -> str:
     """The line of the user's program that this thread is running."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+    while frame and _is_library(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     if frame is None:
         return "an unknown line"
     return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+@functools.cache
+def _is_library(module: str) -> bool:
+    return module.startswith(_LIBRARIES)
 
 
 def mismatch(peers: Peers, call: Call, remark: str = "") -> MismatchError:

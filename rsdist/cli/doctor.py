@@ -15,6 +15,7 @@ import rsdist.compat as dist
 from rsdist import identity
 from rsdist.backends.choice import require
 from rsdist.errors import BackendUnavailableError, DistError
+from rsdist.runtime import job
 
 _PACKAGES = ["rsdist", "jax", "jaxlib", "numpy", "optax", "torch", "mpi4py", "matplotlib"]
 
@@ -68,6 +69,7 @@ def _examine(timeout: float) -> tuple[list[str], bool]:
         ]
         verdicts = {name.value: _try_backend(name) for name in dist.Backend}
         verdicts["pmap"] = _try_pmap("gpu" if "verified" in verdicts["nccl"] else "cpu")
+        verdicts["shared memory in compiled steps"] = _compiled_path()
         lines += [f"{name}: {verdict}" for name, verdict in verdicts.items()]
         return lines, not any(verdict.startswith("FAILED") for verdict in verdicts.values())
     finally:
@@ -95,11 +97,23 @@ def _try_backend(name: dist.Backend) -> str:
 def _try_pmap(platform: str) -> str:
     devices, rows = jax.devices(platform), jax.local_device_count(platform)
     step = jax.pmap(lambda x: rsdist.all_reduce(x + rsdist.rank("r"), "r"), "r", devices=devices)
+    x = np.tile(np.arange(1000), (rows, 1))
     try:
-        total = np.asarray(step(np.tile(np.arange(1000), (rows, 1))))[0]
+        total = np.asarray(step(x))[0]
     except jax.errors.JaxRuntimeError as error:
         return f"FAILED. {error}"
-    return _judge(total, len(devices), f"{len(devices)} {platform} devices")
+    carriers = "".join(f", by {row.transport}" for row in rsdist.explain(step, x))
+    return _judge(total, len(devices), f"{len(devices)} {platform} devices{carriers}")
+
+
+def _compiled_path() -> str:
+    here = job.current()
+    assert here is not None
+    if here.compiled:
+        return "on, for the collectives of CPU programs whose ranks are on one machine"
+    return (
+        "off, as this is the only rank" if here.peers.size == 1 else f"off, as {here.why_on_gloo}"
+    )
 
 
 def _judge(total: np.ndarray, n: int, means: str) -> str:

@@ -31,6 +31,8 @@ class ReduceOp(enum.Enum):
     AVG = MEAN
     PROD = PRODUCT
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every eager call uses it.
+
     @classmethod
     def _missing_(cls, value: object) -> "ReduceOp":
         if isinstance(value, str) and (name := value.strip().upper()) in cls.__members__:

@@ -14,7 +14,8 @@ from rsdist.compat.process_group import ProcessGroup, unwrap
 def communicator(group: Any, what: str) -> Communicator | None:
     """None, after a warning, on a rank outside the group: there the call does nothing."""
     if group is None:
-        group = world.default_group(what)
+        group = world.group.WORLD or world.default_group(what)
+        return group._running or group._comm
     if isinstance(group, ProcessGroup) or isinstance(group := unwrap(group), ProcessGroup):
         return group._running or group._comm
     if not isinstance(group, int) or group != world.NON_GROUP_MEMBER:
@@ -26,7 +27,10 @@ def communicator(group: Any, what: str) -> Communicator | None:
 
 def member(group: Any, name: str, global_rank: Any, group_rank: Any, default: Any = ...) -> Any:
     """The rank within the group that either argument names. `default` is a global rank, or None."""
-    if group_rank is not None:
+    if group is None and group_rank is None and type(global_rank) is int:
+        if 0 <= global_rank < world.default_group(name).world_size:
+            return global_rank
+    elif group_rank is not None:
         if global_rank is not None:
             raise ValueError(f"Pass {name} or group_{name}, not both.")
         return group_rank

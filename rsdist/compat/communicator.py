@@ -1,6 +1,5 @@
 """A running backend, and the order in which calls reach it."""
 
-import concurrent.futures
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -45,13 +44,24 @@ class Communicator:
             return self._submit(what, task, self.backend)
         return self.run_now(what, task, self.backend)
 
-    def run_now(self, what: str, task: Task, argument: Any) -> Any:
-        if self._queue or not self._busy.acquire(False):
+    def run_now(self, what: str, task: Task, argument: Any, queued: bool = False) -> Any:
+        """Runs the task on this thread if nothing is before it. `queued` says that it is next."""
+        if not queued and (self._queue or not self._busy.acquire(False)):
             return self._submit(what, task, argument).result()
+        peers = self.peers
         try:
-            return self._perform(what, task, argument)
+            if peers.failure is not None:
+                peers.raise_if_failed(what)
+            peers.calls += 1
+            return task(argument)
+        except MismatchError:
+            raise
+        except BaseException as error:
+            peers.abandon(what, error)
+            raise
         finally:
-            self._busy.release()
+            if not queued:
+                self._busy.release()
 
     def close(self, patience: float) -> None:
         """Waits up to `patience` seconds for the queued calls, then fails those that remain."""
@@ -59,8 +69,8 @@ class Communicator:
             return
         self._closed = True
         with self._queueing:
-            unfinished = [work._future for work in self._queue]
-        if concurrent.futures.wait(unfinished, patience).not_done:
+            last = self._queue[-1] if self._queue else None
+        if last and not last._ends_within(patience):
             self.peers.abandon("a collective", SystemExit("the group was closed"))
         self._worker.close()
         self.mailroom.close()
@@ -68,19 +78,6 @@ class Communicator:
         self.backend.close()
         self.peers.failure = NotInitializedError("it has been destroyed.")
         self.plans.clear()
-
-    def _perform(self, what: str, task: Task, argument: Any) -> Any:
-        peers = self.peers
-        if peers.failure is not None:
-            peers.raise_if_failed(what)
-        peers.calls += 1
-        try:
-            return task(argument)
-        except MismatchError:
-            raise
-        except BaseException as error:
-            peers.abandon(what, error)
-            raise
 
     def _submit(self, what: str, task: Task, argument: Any) -> Work:
         if self._closed:
@@ -92,15 +89,15 @@ class Communicator:
                 with self._busy:
                     self.peers.site = site
                     try:
-                        result = self._perform(what, task, argument)
+                        result = self.run_now(what, task, argument, queued=True)
                     finally:
                         self.peers.site = None
                         with self._queueing:
                             self._queue.popleft()
             except BaseException as error:
-                work._future.set_exception(error)
+                work._end(None, error)
             else:
-                work._future.set_result(result)
+                work._end(result, None)
 
         with self._queueing:
             self._queue.append(work)

@@ -260,6 +260,17 @@ def torch_view(tensor: Any, borrow: bool = False) -> np.ndarray | None:
     return _view_at(address, tensor.dtype, tensor.shape, tensor)
 
 
+def tensor_view(value: Any, borrow: bool) -> np.ndarray | None:
+    """`torch_view` of a plain tensor; None for anything else, and where `wrap` would raise."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor:
+        return None
+    try:
+        return torch_view(value, borrow)
+    except (TypeError, RuntimeError):
+        return None
+
+
 def _view_at(address: int, torch_dtype: Any, shape: Shape, owner: Any = None) -> np.ndarray:
     dtype, memory = _from_torch(torch_dtype), _Memory()
     memory.tensor = owner

@@ -22,6 +22,7 @@ import numpy as np
 from rsdist.backends import notes
 from rsdist.backends.base import Backend
 from rsdist.backends.buffers import Buffer, copy
+from rsdist.backends.shm.letterbox import LARGEST_LETTER
 from rsdist.compat.parcel import Parcel, byte_sizes
 from rsdist.compat.transfer import Offer, Transfer
 from rsdist.control.worker import Worker
@@ -93,6 +94,27 @@ class Mailroom:
             self._break_off(error)
             raise
         return transfer
+
+    def receive_at_once(self, parcel: Parcel, src: int | None, tag: int) -> bool:
+        """Fills a dense parcel if the very next letter of `src` is for it, and comes promptly."""
+        letterbox, out = self._letterbox, parcel.storage
+        if not letterbox or src not in letterbox.neighbours or out is None:
+            return False
+        if self._receives or self._offers or out.size > LARGEST_LETTER or not letterbox.expect(src):
+            return False
+        try:
+            with self._lock:
+                busy = self._receives or self._offers or self._closed or self._peers.failure
+                letter = None if busy else letterbox.peek(src)
+                if not letter or notes.decode(letter.label)[0][:2] != (tag, parcel.layout):
+                    return False
+                letterbox.take(letter)
+            out.data[:] = letter.contents
+            letterbox.answer(letter, None)
+        except BaseException as error:
+            self._break_off(error)
+            raise
+        return True
 
     def close(self) -> None:
         self._await_all()

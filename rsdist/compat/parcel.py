@@ -108,6 +108,37 @@ class Parcel:
         return model
 
 
+class DenseParcel(Parcel):
+    """One contiguous, writable host array, at a fraction of the cost. It has no `leaves`.
+
+    The `storage` of a torch tensor is valid only while this parcel lives.
+    """
+
+    def __init__(self, tree: Any, array: np.ndarray, layout: Layout) -> None:
+        self.tree, self.layout, self.storage = tree, layout, array.ravel().view(BYTE)
+        self._kind = "numpy" if tree is array else "torch cpu"
+
+    @classmethod
+    def of(cls, tree: Any) -> "DenseParcel | None":
+        array = tree if type(tree) is np.ndarray else leaves.tensor_view(tree, borrow=True)
+        if array is None or not array.flags.carray:
+            return None
+        layout = _dense_layout(array.dtype, array.shape)
+        return cls(tree, array, layout) if layout else None
+
+    def outline(self) -> Outline:
+        return None, (self._kind,)
+
+
+@functools.lru_cache(1024)
+def _dense_layout(dtype: np.dtype, shape: Shape) -> Layout:
+    """Empty for a dtype that needs converting or refusing."""
+    with contextlib.suppress(TypeError):
+        if leaves.NumpyLeaf(np.empty(0, dtype)).storage is not None:
+            return (("", dtype_name(dtype), shape),)
+    return ()
+
+
 def _wrap(kind: Callable[[Any], Leaf], value: Any, what: str) -> Leaf:
     try:
         return kind(value)

@@ -1,7 +1,8 @@
 """A send or a receive that is under way, and a sender's offer."""
 
+import functools
+import time
 from collections.abc import Callable
-from concurrent.futures import InvalidStateError
 from typing import Any, NamedTuple
 
 from rsdist.backends import notes
@@ -60,7 +61,7 @@ class Transfer(Work):
         self.cargo: Buffer | None = None
         self.may_knock = False
         self._is_send, self._attend = what == "send", attend
-        self._vigil = Vigil(peers, self.what, partners, cause=_CAUSES[what].format(tag))
+        self._start, self._timeout = time.monotonic(), peers.timeout
 
     def source_rank(self) -> int:
         self.wait()
@@ -93,6 +94,13 @@ class Transfer(Work):
             "No buffer was changed, and the group is still usable."
         )
 
+    @functools.cached_property
+    def _vigil(self) -> Vigil:
+        cause = _CAUSES["send" if self._is_send else "recv"].format(self.tag)
+        vigil = Vigil(self._peers, self.what, self._partners, self._timeout, cause)
+        vigil.start = self._start
+        return vigil
+
     def verdict(self) -> DistError | None:
         """The error that ends the wait for a match, if that has become vain."""
         try:
@@ -103,14 +111,7 @@ class Transfer(Work):
 
     def end(self, result: Any, error: BaseException | None) -> None:
         self.cargo = None
-        try:
-            if error:
-                self._future.set_exception(error)
-            else:
-                sent = self._is_send and self.parcel
-                self._future.set_result(sent.tree if sent else result)
-        except InvalidStateError:
-            pass  # An interrupt has ended it already.
+        self._end(self.parcel.tree if self._is_send and self.parcel else result, error)
 
     def sleep(self, seconds: float) -> None:
         super()._ends_within(seconds)
@@ -118,6 +119,6 @@ class Transfer(Work):
     def _ends_within(self, seconds: float | None) -> bool:
         if self._attend is None:
             return super()._ends_within(seconds)
-        if not self._future.done():
+        if not self._outcome:
             self._attend(self, seconds)
-        return self._future.done()
+        return self._outcome is not None

@@ -1,7 +1,9 @@
 """The handle of an operation that proceeds in the background."""
 
-from collections.abc import Sequence
-from concurrent import futures
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,9 +20,11 @@ class Work:
     passed to a collective.
     """
 
+    _outcome: "tuple[Any, BaseException | None] | None" = None
+
     def __init__(self, peers: Peers, what: str, partners: Sequence[int] | None = None) -> None:
-        self._future: futures.Future[Any] = futures.Future()
         self._peers, self._what, self._partners = peers, what, partners
+        self._callbacks: deque[Callable[[], object]] = deque()
 
     def wait(self, timeout: float | timedelta | None = None) -> bool:
         """Waits for the operation, raises its error if it has one, and returns True.
@@ -37,7 +41,7 @@ class Work:
                 f"after {seconds:g} s{detail}.",
                 ranks,
             )
-        self._future.result()
+        self._value()
         return True
 
     def synchronize(self) -> None:
@@ -47,11 +51,11 @@ class Work:
     def result(self) -> Any:
         """Waits, and returns what the blocking call would have returned."""
         self._ends_within(None)
-        return self._future.result()
+        return self._value()
 
     def exception(self) -> BaseException | None:
         """The operation's error; None while it runs, and after success."""
-        return self._future.exception() if self.is_completed() else None
+        return self._outcome[1] if self.is_completed() and self._outcome else None
 
     def is_completed(self) -> bool:
         """Whether the operation has ended, well or badly."""
@@ -59,7 +63,7 @@ class Work:
 
     def is_success(self) -> bool:
         """Whether the operation has ended well."""
-        return self.is_completed() and self._future.exception() is None
+        return self.is_completed() and self.exception() is None
 
     def source_rank(self) -> int:
         """Waits for a receive, and returns the global rank of its sender."""
@@ -72,9 +76,33 @@ class Work:
         state = "done" if self.is_success() else "failed" if self.is_completed() else "running"
         return f"<Work {self._what}: {state}>"
 
+    def _end(self, result: Any, error: BaseException | None) -> None:
+        """Only the first outcome counts: an interrupt may have ended the operation already."""
+        self.__dict__.setdefault("_outcome", (result, error))
+        self._call_back()
+
+    def _when_ended(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self._outcome:
+            self._call_back()
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            with contextlib.suppress(IndexError):  # Another thread took the last one.
+                self._callbacks.popleft()()
+
     def _ends_within(self, seconds: float | None) -> bool:
-        try:
-            self._future.exception(seconds)
-        except TimeoutError:
-            return False
-        return True
+        if not self._outcome and seconds != 0:
+            ended = threading.Event()
+            self._when_ended(ended.set)
+            if not ended.wait(seconds):
+                with contextlib.suppress(ValueError):
+                    self._callbacks.remove(ended.set)
+        return self._outcome is not None
+
+    def _value(self) -> Any:
+        assert self._outcome is not None
+        result, error = self._outcome
+        if error is not None:
+            raise error
+        return result

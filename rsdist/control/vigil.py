@@ -51,14 +51,14 @@ class Vigil:
     ) -> None:
         self._peers, self._what, self._partners, self._cause = peers, what, partners, cause
         self._timeout = timeout or peers.timeout
-        self._start = time.monotonic()
+        self.start = time.monotonic()
         self._warned = False
         self._question: str | None = None
 
     def check(self, missing: Sequence[int] = ()) -> None:
         """Raises if the group has failed, a needed rank is gone, or time is up."""
         peers, now = self._peers, time.monotonic()
-        waited = now - self._start
+        waited = now - self.start
         if self._partners is None:
             peers.waits_until = now + _GRACE
         peers.raise_if_failed(self._what)

@@ -1,8 +1,9 @@
-"""Ends a process whose compiled step hangs, since nothing can raise inside one."""
+"""Gives the failures of a compiled step their types, and ends a process whose step hangs."""
 
 import contextlib
 import faulthandler
 import os
+import re
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from rsdist.control.peers import Peers
+from rsdist.errors import DistError, PeerLostError
 from rsdist.runtime import job
 from rsdist.timeouts import as_seconds
 
@@ -18,18 +20,26 @@ EXIT_STATUS = 124
 
 # Ranks whose own watchdogs fire a little later should still get an answer from this one.
 _LINGER = 1.5
+_NOTICE = 0.5
+_TRANSPORT_ERROR = re.compile(r"\b(gloo|nccl)", re.IGNORECASE)
 
 
 @contextlib.contextmanager
 def watchdog(seconds: float | timedelta) -> Iterator[None]:
-    """Ends the process with status 124 unless the block finishes in time.
+    """Raises the failure of a compiled step as a `DistError`, and ends the process on a hang.
 
-    Before that it names the ranks that did not reach this block, and prints the stack of every
-    thread. All ranks must enter the same blocks in the same order. JAX returns before a step has
-    run, so wait for a result inside the block, and allow for compilation in the first.
+    If the block does not finish in time, it names the ranks that did not reach it, prints the stack
+    of every thread, and exits with status 124. All ranks must enter the same blocks in the same
+    order. JAX returns before a step has run, so wait for a result inside the block, and allow for
+    compilation in the first.
 
     Args:
         seconds: How long the block may take.
+
+    Raises:
+        MismatchError: The ranks' steps differ, and went through shared memory.
+        PeerLostError: A step failed, on any transport, and a rank is known to have died or left.
+        DistTimeoutError: A collective in shared memory waited for longer than the job's timeout.
     """
     limit, current = as_seconds(seconds), job.current()
     peers = current.steps if current else None
@@ -41,12 +51,32 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # A dead neighbour makes Gloo raise, in words that name no rank.
+        if current and not isinstance(error, DistError) and (verdict := _verdict(current, error)):
+            raise verdict from error
         if peers and (dead := _dead(peers)):
             error.add_note(f"rsdist: {'; '.join(dead.values())}.")
         raise
     finally:
         timer.cancel()
+
+
+def _verdict(current: job.Job, error: Exception) -> DistError | None:
+    """XLA chooses the type of a step's error, so only its text says where it came from."""
+    text, peers = str(error), current.steps
+    failure = current.compiled and current.compiled.peers.failure
+    if failure and f"rsdist.{type(failure).__name__}: " in text:
+        return type(failure)(str(failure), failure.ranks)
+    if not _TRANSPORT_ERROR.search(text):
+        return None
+    # The transport may notice a closed connection a moment before the control channel does.
+    deadline = time.monotonic() + _NOTICE
+    while not _dead(peers) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    # A rank that has left may only have got the same error sooner.
+    lost = _dead(peers) or {rank: f"rank {rank} exited" for rank in tuple(peers.left)}
+    if not lost:
+        return None
+    return PeerLostError(f"A compiled step failed: {'; '.join(lost.values())}.", sorted(lost))
 
 
 def _dead(peers: Peers) -> dict[int, str]:

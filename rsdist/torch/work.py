@@ -110,6 +110,6 @@ class TorchWork(dist.Work):
         thread = threading.Thread(target=pull, name="rsdist-callbacks", daemon=False)
         if self._callbacks:
             self._callbacks.expect(finished)
-            self._parts[-1]._future.add_done_callback(lambda _: thread.start())
+            self._parts[-1]._when_ended(thread.start)
         else:
             thread.start()  # A small message comes soonest to a thread that waits for it.

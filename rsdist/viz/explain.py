@@ -28,6 +28,7 @@ _COLUMNS = {
     "times": "right",
     "inside": "left",
     "source": "left",
+    "transport": "left",
 }
 
 
@@ -45,6 +46,8 @@ class Collective:
             compiler does not know.
         inside: "loop" or "branch" for each that surrounds it, the outermost first.
         source: The call outside rsdist that it came from, as "function:line", if that is known.
+        transport: What carries it: "shared memory", "Gloo", "NCCL", or else "XLA", as between the
+            CPU devices of a single process.
     """
 
     operation: str
@@ -54,6 +57,7 @@ class Collective:
     times: int | None
     inside: tuple[str, ...]
     source: str
+    transport: str = dataclasses.field(default="XLA", compare=False)
 
 
 class Explanation(tuple[Collective, ...]):
@@ -113,12 +117,21 @@ def explain(step: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         A `Collective` for each, those that the compiler added or joined included. The result is a
         table in a terminal and in a notebook.
     """
-    return explain_text(_compiled(step, args, kwargs).as_text() or "")
+    compiled = _compiled(step, args, kwargs)
+    return explain_text(compiled.as_text() or "", _xla_transport(compiled))
 
 
-def explain_text(text: str) -> Explanation:
+def explain_text(text: str, transport: str = "XLA") -> Explanation:
+    """`transport` carries the collectives that rsdist's compiler pass has left as they were."""
     program = hlo.Program(text)
-    return Explanation(_collectives(program, program.entry, 1, ()))
+    return Explanation(_collectives(program, program.entry, 1, (), transport))
+
+
+def _xla_transport(compiled: jax.stages.Compiled) -> str:
+    executable: Any = compiled.runtime_executable()
+    if (platform := executable.client.platform) == "gpu":
+        return "NCCL"
+    return "Gloo" if platform == "cpu" and jax.process_count("cpu") > 1 else "XLA"
 
 
 def _compiled(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.stages.Compiled:
@@ -137,13 +150,18 @@ def _compiled(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.s
 
 
 def _collectives(
-    program: hlo.Program, computation: str, times: int | None, inside: tuple[str, ...]
+    program: hlo.Program,
+    computation: str,
+    times: int | None,
+    inside: tuple[str, ...],
+    transport: str,
 ) -> Iterator[Collective]:
     for instruction in program.computations[computation].values():
         # An asynchronous operation counts once, where it starts.
         if instruction.opcode.endswith(("-update", "-done")):
             continue
-        operation = _OPERATIONS.get(instruction.opcode.removesuffix("-start"))
+        native = instruction.native_operation()
+        operation = native or _OPERATIONS.get(instruction.opcode.removesuffix("-start"))
         if operation and "is_host_transfer=true" not in instruction.attributes:
             shapes = program.inputs(computation, instruction)
             sent = shapes[:1] if operation == "ragged_all_to_all" else shapes
@@ -156,6 +174,7 @@ def _collectives(
                 times=times,
                 inside=inside,
                 source=program.source(instruction),
+                transport="shared memory" if native else transport,
             )
         for role, callee in instruction.callees():
             if instruction.opcode == "while":
@@ -163,17 +182,17 @@ def _collectives(
                 # The condition is checked once more than the body runs.
                 extra = role == "condition"
                 runs = None if times is None or trips is None else times * (trips + extra)
-                yield from _collectives(program, callee, runs, (*inside, "loop"))
+                yield from _collectives(program, callee, runs, (*inside, "loop"), transport)
             elif instruction.opcode == "conditional":
-                yield from _collectives(program, callee, times, (*inside, "branch"))
+                yield from _collectives(program, callee, times, (*inside, "branch"), transport)
             else:
-                yield from _collectives(program, callee, times, inside)
+                yield from _collectives(program, callee, times, inside, transport)
 
 
 def _cells(row: Collective) -> list[str]:
     times = "?" if row.times is None else f"{row.times:,}"
     numbers = [str(row.group_size), f"{row.bytes:,}", times]
-    return [row.operation, row.dtype, *numbers, " > ".join(row.inside), row.source]
+    return [row.operation, row.dtype, *numbers, " > ".join(row.inside), row.source, row.transport]
 
 
 def _html_row(tag: str, cells: list[str]) -> str:

@@ -14,6 +14,8 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([^\]]*)\]")
 _CALLEES = re.compile(r", (calls|to_apply|body|condition|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
 _NAME = re.compile(r"%([^\s,}]+)")
 _QUOTED = re.compile(r"""('[^']*')|"(?:[^"\\]|\\.)*\"""")
+_NATIVE_TARGET = re.compile(r', custom_call_target="rsdist_(\w+)"')
+_NATIVE_PLAN = re.compile(r"plan = array<i64: (?:\d+, ){4}(\d+)[^>]*>, size = (\d+)")
 _AXIS = r"('[^']*'|\w+)"
 _KINDS = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex"}
 
@@ -36,6 +38,16 @@ class Instruction:
         """The computations that this runs, each after its role, such as "body"."""
         for role, names in _CALLEES.findall(self.attributes):
             yield from ((role, name) for name in _NAME.findall(names))
+
+    def native_operation(self) -> str | None:
+        """The collective, if this is a call that rsdist's compiler pass put in place of one."""
+        target = self.opcode == "custom-call" and _NATIVE_TARGET.match(self.raw_attributes)
+        return target[1] if target and target[1] not in ("order", "barrier") else None
+
+    def native_plan(self) -> tuple[int, int]:
+        """Of such a call: how many of its operands are data, and the size of its largest group."""
+        operands, size = _NATIVE_PLAN.findall(self.raw_attributes)[-1]
+        return int(operands), int(size)
 
     def trip_count(self) -> int | None:
         known = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?\}', self.raw_attributes)
@@ -74,10 +86,13 @@ class Program:
     def inputs(self, computation: str, instruction: Instruction) -> list[str]:
         """The shapes of the operands."""
         known = self.computations[computation]
-        return [known[name].shape for name in _NAME.findall(instruction.operands)]
+        shapes = [known[name].shape for name in _NAME.findall(instruction.operands)]
+        return shapes[: instruction.native_plan()[0]] if instruction.native_operation() else shapes
 
     def group_size(self, instruction: Instruction) -> int:
         """How many ranks act together, in the largest group if they differ."""
+        if instruction.native_operation():
+            return instruction.native_plan()[1]
         attributes = instruction.attributes
         if pairs := re.search(r'source_target_pairs="?\{([\d,{}]*)\}', instruction.raw_attributes):
             return _most_linked(_lists(pairs[1]))

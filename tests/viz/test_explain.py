@@ -142,9 +142,9 @@ def test_the_table_in_a_terminal():
 
     line = inspect.getsourcelines(größe)[1] + 1
     assert str(explain(jax.pmap(größe, "b"), np.ones((4, 1000)))).splitlines() == [
-        "operation   dtype    group size  bytes  times  inside  source",
-        "----------  -------  ----------  -----  -----  ------  ---------",
-        f"all_reduce  float32           4  4,000      1          größe:{line}",
+        "operation   dtype    group size  bytes  times  inside  source     transport",
+        "----------  -------  ----------  -----  -----  ------  ---------  ---------",
+        f"all_reduce  float32           4  4,000      1          größe:{line}  XLA",
         "1 collective. Each rank puts in 4,000 bytes a step.",
     ]
 

@@ -41,6 +41,12 @@ def _read_records(records: bytes) -> tuple[list[int], tuple[Any, ...] | None]:
     )
 
 
+def _kernel(dtype: np.dtype, op: ReduceOp) -> int:
+    kernel = find_kernel(dtype, op)
+    assert kernel is not None, "callers ask `reduces` first"
+    return kernel
+
+
 class ShmBackend(Backend):
     """Every rank sums in rank order, so all get the same bits, run after run.
 
@@ -86,20 +92,28 @@ class ShmBackend(Backend):
 
     def all_reduce(self, call: Call, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
         out = empty(source.size, source.dtype) if out is None else out
-        self._run(core.all_reduce, call, source, out, find_kernel(source.dtype, op))
+        self._run(core.all_reduce, call, source, out, _kernel(source.dtype, op))
         return out
 
     def reduce(self, call: Call, source: Buffer, op: ReduceOp, root: int, out: Out) -> Buffer:
         if root == self.rank:
             return self.all_reduce(call, source, op, out)
-        self._run(core.all_reduce, call, source, None, find_kernel(source.dtype, op))
+        self._run(core.all_reduce, call, source, None, _kernel(source.dtype, op))
         return source
 
     def in_place_all_reduce(
         self, call: Call, dtype: np.dtype, shape: tuple[int, ...], op: ReduceOp
     ) -> Callable[[np.ndarray], object]:
-        kernel, run = find_kernel(dtype, op), self._run
-        return lambda array: run(core.all_reduce, call, array, array, kernel)
+        kernel, peers, stamp = _kernel(dtype, op), self.peers, call.stamp
+        collective, endpoint, on_stall = core.all_reduce, self._endpoint, self._on_stall
+
+        def all_reduce(array: np.ndarray) -> None:
+            """`_run`, without the lookups that would be a fifth of a small call."""
+            self._call = call
+            if not collective(endpoint, on_stall, stamp + peers.calls, array, array, kernel):
+                raise mismatch(peers, call)
+
+        return all_reduce
 
     def reduce_scatter(
         self, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
@@ -109,7 +123,7 @@ class ShmBackend(Backend):
             result = empty(mine.size, mine.dtype)
         else:
             result = out
-        self._run(core.reduce_scatter, call, pieces, result, find_kernel(mine.dtype, op))
+        self._run(core.reduce_scatter, call, pieces, result, _kernel(mine.dtype, op))
         return result if out is None or out is result else copy(result, out)
 
     def broadcast(self, call: Call, source: Buffer, size: int, root: int, out: Out) -> Buffer:
@@ -151,7 +165,7 @@ class ShmBackend(Backend):
         return out
 
     def _run(
-        self, collective: Callable[..., bool], call: Call, ins: Any, outs: Any, setting: int | None
+        self, collective: Callable[..., bool], call: Call, ins: Any, outs: Any, setting: int
     ) -> None:
         self._call, fingerprint = call, call.stamp + self.peers.calls
         if not collective(self._endpoint, self._on_stall, fingerprint, ins, outs, setting):

@@ -13,6 +13,7 @@ from rsdist.backends.shm import core
 from rsdist.backends.shm.segment import ENVELOPES, Envelope, Segment
 
 _WRAP = 1 << 32
+LARGEST_LETTER = max(ENVELOPES)
 
 
 class Letter(NamedTuple):
@@ -25,7 +26,7 @@ class Letter(NamedTuple):
 
 
 class Letterbox:
-    """One thread at a time may use `mail`, `letters` and `answers`, and one `listen`.
+    """One thread at a time may `listen`, and one may mail and take letters and answers.
 
     Args:
         rank: This rank.
@@ -42,10 +43,10 @@ class Letterbox:
         self._signs = {other: segment.sign(place) for place, other in enumerate(team)}
         self._bell, self._sign, self._rings_heard = self._bells[rank], self._signs[rank], 0
         self._outgoing = {other: segment.ring(me, place) for other, place in others.items()}
-        self._incoming = [
-            (other, *segment.ring(place, me), segment.envelopes(place))
+        self._incoming = {
+            other: (*segment.ring(place, me), segment.envelopes(place))
             for other, place in others.items()
-        ]
+        }
         self._received = dict.fromkeys(others, 0)
         self._envelopes = segment.envelopes(me)
         # For each envelope in use, how many answers it had got before.
@@ -73,14 +74,28 @@ class Letterbox:
     def letters(self) -> list[Letter]:
         """What has arrived since the last call, in each sender's order."""
         found = []
-        for src, mailed, ring, envelopes in self._incoming:
-            while (received := self._received[src]) != core.count(mailed):
-                envelope = envelopes[ring[received % len(ring)]]
-                self._received[src] = (received + 1) % _WRAP
-                (length, start, size), body, _ = envelope
-                label, contents = body[:length].tobytes(), body[start : start + size]
-                found.append(Letter(src, label, contents, envelope))
+        for src in self._incoming:
+            while letter := self.peek(src):
+                self.take(letter)
+                found.append(letter)
         return found
+
+    def peek(self, src: int) -> Letter | None:
+        """The next letter of one sender, if it has come."""
+        mailed, ring, envelopes = self._incoming[src]
+        if (received := self._received[src]) == core.count(mailed):
+            return None
+        envelope = envelopes[ring[received % len(ring)]]
+        (length, start, size), body, _ = envelope
+        return Letter(src, body[:length].tobytes(), body[start : start + size], envelope)
+
+    def take(self, letter: Letter) -> None:
+        self._received[letter.src] = (self._received[letter.src] + 1) % _WRAP
+
+    def expect(self, src: int) -> bool:
+        """Whether one sender's next letter comes within a millisecond. Any thread may ask."""
+        mailed = self._incoming[src][0]
+        return core.await_count(mailed, self._received[src] + 1, self._oversubscribed, False)
 
     def answer(self, letter: Letter, refusal: str | None) -> None:
         lengths, body, answered = letter.envelope

@@ -1,7 +1,6 @@
 """all_reduce, reduce and reduce_scatter."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from rsdist.backends.buffers import Buffer, join, overlap, split
 from rsdist.backends.call import Call
 from rsdist.collectives.ops import ReduceOp, check_dtype
 from rsdist.compat.communicator import Communicator
-from rsdist.compat.leaves import KeyLeaf, Shape, torch_view
+from rsdist.compat.leaves import KeyLeaf, Shape, tensor_view
 from rsdist.compat.operations.common import (
     buckets,
     call_for,
@@ -33,7 +32,7 @@ def all_reduce(comm: Communicator, tensor: Any, op: Any, async_op: bool) -> Any:
     """A repeated blocking call on one dense host array finds its checks done and its views made."""
     if async_op:
         return _reduce(comm, tensor, op, None, async_op)
-    array = tensor if type(tensor) is _ndarray else _numpy_view(tensor, comm.backend.lets_go)
+    array = tensor if type(tensor) is _ndarray else tensor_view(tensor, comm.backend.lets_go)
     if array is None or not array.flags.carray:
         return _reduce(comm, tensor, op, None, async_op)
     plan = comm.plans.get(key := (array.dtype, array.shape, op)) or _plan(comm, key, array, op)
@@ -94,16 +93,6 @@ def reduce_scatter_single(
         return _results(target, source, totals, shapes)
 
     return comm.run(what, task, async_op)
-
-
-def _numpy_view(tensor: Any, borrow: bool) -> np.ndarray | None:
-    torch = sys.modules.get("torch")
-    if torch is None or type(tensor) is not torch.Tensor:
-        return None
-    try:
-        return torch_view(tensor, borrow)
-    except (TypeError, RuntimeError):  # The general path says what is wrong.
-        return None
 
 
 def _plan(comm: Communicator, key: Any, array: np.ndarray, op: Any) -> Callable[[Any], Any] | None:

@@ -11,7 +11,7 @@ _ANNOTATIONS = ("sharding", "parameter_replication", "original_value")
 
 
 class Editor:
-    """The caller goes through `original` in order, and passes each instruction to `keep` or `widen`.
+    """The caller passes each instruction of `original`, in order, to `keep` or `widen`.
 
     Attributes:
         users: For each original instruction that has some, those that take it as an operand.

@@ -36,7 +36,7 @@ class _StepVigil(Vigil):
 
     def __init__(self, peers: Peers, stall: Stall) -> None:
         super().__init__(peers, f"{stall.account[0]} ({stall.account[-1]})")
-        self.stall, self.start = stall, time.monotonic()
+        self.stall = stall
 
     def suspects(self, missing: Sequence[int] = ()) -> tuple[list[int], str]:
         peers = self._peers

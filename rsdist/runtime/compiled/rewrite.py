@@ -7,12 +7,13 @@ Gloo read the token, and a call that does nothing overwrites it after them.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rsdist.runtime.compiled import hlo, plan
 from rsdist.runtime.compiled.editor import Editor, replace
 from rsdist.runtime.compiled.hlo import Message
+from rsdist.runtime.compiled.in_place import overwritable
 from rsdist.runtime.compiled.plan import KINDS, Kind, Place, Plan
 
 _CONTROL_FLOW = ("while", "conditional", "call")
@@ -48,14 +49,15 @@ class _Program:
 
     def __init__(self, module: Message, places: Sequence[Place]) -> None:
         self.name, self.places = module.name, places
-        self.computations = {each.id: each for each in module.computations if not each.is_fusion}
+        self.computations = {each.id: each for each in module.computations}
         self.communicating: set[int] = set()
         self.plans: dict[tuple[int, int], tuple[Plan, int]] = {}
         self.callers: Counter[int] = Counter()
         self.collectives = 0
         # A computation comes after those that it calls.
         for computation in self.computations.values():
-            self._survey(computation)
+            if not computation.is_fusion:
+                self._survey(computation)
 
     def _survey(self, computation: Message) -> None:
         instructions = {}
@@ -139,10 +141,11 @@ class _Chain:
     def _link_shared_memory(self, collective: Message, how: Plan, number: int, last: bool) -> None:
         editor, program = self._editor, self._program
         site = f"collective {number} of {program.collectives} in {program.name}"
+        sums = how.kind is Kind.ALL_REDUCE
         count, is_array = len(how.operands), last and not hlo.is_tuple(collective.shape)
         aliases = [
             {"output_shape_index": [] if is_array else [index], "operand_index": index}
-            for index in (self._overwritable(collective) if how.kind is Kind.ALL_REDUCE else ())
+            for index in (overwritable(collective, editor, program.computations) if sums else ())
         ]
         if self._owns_token and not last:
             aliases.append({"output_shape_index": [count], "operand_index": count})
@@ -212,6 +215,3 @@ class _Chain:
             "backend_config": how.attributes(self._program.places, site),
             "output_operand_aliasing": aliases,
         }
-
-    def _overwritable(self, collective: Message) -> Iterator[int]:
-        yield from ()

@@ -63,6 +63,7 @@ class CompiledSteps:
         core.open_world(machines.memory, CHANNELS, len(owners), first, count, oversubscribed)
         self._monitor = Monitor(peers, owners, CHANNELS * count)
         _register_handler()
+        _keep_freed_memory()
         xla.register_hlo_module_transformation(_transform, name="rsdist", platforms="cpu")
         self._stop_annotating = _jax_private.annotate_programs(_ATTRIBUTE, self._annotation)
 
@@ -109,6 +110,15 @@ def _register_handler() -> None:
     for kind in Kind:
         handler = jax.ffi.pycapsule(core.library.rsdist_handler)
         jax.ffi.register_ffi_target(kind.target, handler, platform="cpu")
+
+
+def _keep_freed_memory() -> None:
+    """XLA allocates a step's buffers anew for each run, and fresh pages cost more than the sums.
+
+    glibc keeps freed blocks up to the largest size that it has seen freed, at most 32 MiB. This
+    shows it that size. It changes nothing where the user has set glibc's thresholds.
+    """
+    np.empty((32 << 20) - (1 << 16), np.uint8)
 
 
 def _transform(serialized: bytes) -> bytes | None:

@@ -12,7 +12,7 @@
 /* What one member tells another in a step. Each pair alternates between two. */
 struct notice {
   _Alignas(64) struct counter posted;
-  uint32_t half;
+  uint32_t slot;
   uint64_t fingerprint;
 };
 
@@ -29,7 +29,8 @@ struct link {
 struct endpoint {
   char *slots;
   struct pair *pairs;
-  int members, member, half, previous_size;
+  int members, member, previous_size;
+  uint32_t steps; /* Those that it took with other members. */
   int *previous; /* The members of the last call. */
   struct link links[];
 };
@@ -67,8 +68,11 @@ static uint32_t uses(const struct endpoint *endpoint, int other) {
                               memory_order_relaxed);
 }
 
-static char *slot(const struct endpoint *endpoint, int member, int half) {
-  return endpoint->slots + (size_t)(2 * member + half) * SLOT;
+/* The slot for the next step. The members of a channel of two also trade slots after each use:
+ * memory that a core has just read is quicker for it to write. */
+static uint32_t next_slot(const struct endpoint *endpoint) {
+  uint32_t trade = endpoint->members == 2 ? endpoint->steps / 2 % 2 : 0;
+  return 2 * (endpoint->member ^ trade) + endpoint->steps % 2;
 }
 
 enum status begin(const struct call *call) {
@@ -87,7 +91,7 @@ enum status begin(const struct call *call) {
 }
 
 char *own_slot(const struct call *call) {
-  return slot(call->endpoint, call->endpoint->member, call->endpoint->half);
+  return call->endpoint->slots + next_slot(call->endpoint) * SLOT;
 }
 
 const char *slot_of(const struct call *call, int rank) {
@@ -108,11 +112,11 @@ enum status step(const struct call *call) {
     if (other == me) continue;
     endpoint->links[other].steps++;
     struct notice *mine = notice(endpoint, me, other);
-    mine->half = endpoint->half;
+    mine->slot = next_slot(endpoint);
     mine->fingerprint = call->fingerprint;
     advance(&mine->posted);
   }
-  endpoint->half ^= 1;
+  endpoint->steps += call->size > 1;
   enum status status = DONE;
   for (int rank = 0; rank < call->size; rank++) {
     int other = call->members[rank];
@@ -120,7 +124,7 @@ enum status step(const struct call *call) {
     struct notice *theirs = notice(endpoint, other, me);
     if (wait_for(&theirs->posted, uses(endpoint, other), &call->waiter, other)) return ABORTED;
     if (theirs->fingerprint != call->fingerprint) status = MISMATCH;
-    endpoint->links[other].slot = slot(endpoint, other, theirs->half);
+    endpoint->links[other].slot = endpoint->slots + theirs->slot * SLOT;
   }
   return status;
 }
@@ -129,6 +133,8 @@ enum status finish(const struct call *call) {
   struct endpoint *endpoint = call->endpoint;
   for (int rank = 0; rank < call->size; rank++) {
     int other = call->members[rank];
+    /* With two members no other group exists that could overwrite a slot too early. */
+    if (rank == call->rank || endpoint->members == 2) continue;
     endpoint->links[other].calls++;
     advance(&pair(endpoint, endpoint->member, other)->finished);
   }

@@ -30,8 +30,9 @@ static struct span part(struct span span, size_t start, size_t most) {
   return (struct span){span.data + start, smaller(span.bytes - start, most)};
 }
 
-static void put(char *to, struct span from) {
-  if (from.bytes && to != from.data) memmove(to, from.data, from.bytes);
+/* In a group of one nobody would read the slot, and it may be in another member's hands. */
+static void publish(const struct call *call, size_t offset, struct span from) {
+  if (from.bytes && call->size > 1) memcpy(own_slot(call) + offset, from.data, from.bytes);
 }
 
 static void get(struct span to, const char *from) {
@@ -85,7 +86,7 @@ static enum status reduce_whole(const struct call *call, kernel_function *kernel
   size_t chunk = chunk_bytes(call), start = 0;
   do {
     struct run all = runs(operands, count, start, chunk);
-    for (struct run run = all; next(&run);) put(own_slot(call) + run.offset, run.in);
+    for (struct run run = all; next(&run);) publish(call, run.offset, run.in);
     TRY(step(call));
     for (struct run run = all; next(&run);)
       if (run.out) combine(call, kernel, run.in, run.offset, run.out, NULL);
@@ -103,7 +104,7 @@ static enum status reduce_by_lanes(const struct call *call, kernel_function *ker
   for (size_t start = 0; start < total + chunk; start += chunk) {
     for (size_t at = 0; at < chunk; at += lane)
       for (struct run run = runs(operands, count, start + at, lane); at != mine && next(&run);)
-        put(own_slot(call) + at + run.offset, run.in);
+        publish(call, at + run.offset, run.in);
     TRY(step(call));
     for (struct run run = runs(operands, count, start + mine, lane); next(&run);)
       combine(call, kernel, run.in, mine + run.offset, own_slot(call) + mine + run.offset, run.out);
@@ -119,7 +120,7 @@ static enum status reduce_by_lanes(const struct call *call, kernel_function *ker
 enum status all_reduce(const struct call *call, const struct kernel *kernel,
                        const struct operand *operands, int count) {
   TRY(begin(call));
-  bool by_lanes = (call->size > 2 || kernel->costly) &&
+  bool by_lanes = call->size > (kernel->costly ? 1 : 2) &&
                   operands[count - 1].end * call->size > REPEATED_BYTES;
   return (by_lanes ? reduce_by_lanes : reduce_whole)(call, fastest(kernel), operands, count);
 }
@@ -132,7 +133,7 @@ enum status reduce_scatter(const struct call *call, const struct kernel *kernel,
   TRY(begin(call));
   do {
     for (int rank = 0; rank < call->size; rank++)
-      if (rank != call->rank) put(own_slot(call) + rank * lane, part(pieces[rank], start, lane));
+      if (rank != call->rank) publish(call, rank * lane, part(pieces[rank], start, lane));
     TRY(step(call));
     struct span own = part(pieces[call->rank], start, lane);
     if (own.bytes) combine(call, fastest(kernel), own, call->rank * lane, out + start, NULL);
@@ -146,7 +147,7 @@ enum status all_gather(const struct call *call, struct span source, const struct
   TRY(begin(call));
   do {
     struct span own = part(source, start, chunk);
-    put(own_slot(call), own);
+    publish(call, 0, own);
     TRY(step(call));
     get(part(outs[call->rank], start, chunk), own.data);
     for (int rank = 0; rank < call->size; rank++)
@@ -161,7 +162,7 @@ enum status all_to_all(const struct call *call, const struct span *pieces, const
   TRY(begin(call));
   do {
     for (int rank = 0; rank < call->size; rank++)
-      if (rank != call->rank) put(own_slot(call) + rank * lane, part(pieces[rank], start, lane));
+      if (rank != call->rank) publish(call, rank * lane, part(pieces[rank], start, lane));
     TRY(step(call));
     get(part(outs[call->rank], start, lane), part(pieces[call->rank], start, lane).data);
     for (int rank = 0; rank < call->size; rank++)

@@ -92,24 +92,23 @@ static void release(struct views *views) {
   while (views->count) PyBuffer_Release(&views->buffers[--views->count]);
 }
 
-static bool fits(struct span out, struct span in) {
-  if (!out.data || out.bytes == in.bytes) return true;
-  PyErr_SetString(PyExc_ValueError, "the result of a reduction must have its operand's size");
-  return false;
+static PyObject *refuse(const char *why) {
+  PyErr_SetString(PyExc_ValueError, why);
+  return NULL;
 }
 
 enum collective { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL };
 
-/* `setting` is the kernel of a reduction, or the longest message of a move. */
-static PyObject *collective(enum collective kind, PyObject *args) {
-  PyObject *capsule, *inputs, *outputs;
-  struct caller caller;
-  unsigned long long fingerprint;
-  ssize_t setting;
-  if (!PARSE(args, "OOKOOn", &capsule, &caller.on_stall, &fingerprint, &inputs, &outputs, &setting))
-    return NULL;
-  struct rank *rank = PyCapsule_GetPointer(capsule, NULL);
-  if (!rank) return NULL;
+/* The arguments: an endpoint, `on_stall`, a fingerprint, the inputs, the outputs, and the kernel
+ * of a reduction or the longest message of a move. */
+static PyObject *collective(enum collective kind, PyObject *const *args, ssize_t count) {
+  if (count != 6) return refuse("a collective takes six arguments");
+  struct rank *rank = PyCapsule_GetPointer(args[0], NULL);
+  struct caller caller = {.on_stall = args[1]};
+  uint64_t fingerprint = PyLong_AsSize_t(args[2]);
+  PyObject *inputs = args[3], *outputs = args[4];
+  size_t setting = PyLong_AsSize_t(args[5]);
+  if (PyErr_Occurred()) return NULL;
   struct call call = rank->call;
   call.fingerprint = fingerprint, call.waiter.context = &caller;
 
@@ -119,11 +118,13 @@ static PyObject *collective(enum collective kind, PyObject *args) {
   struct span in[n], out[n];
   bool reduces = kind == ALL_REDUCE || kind == REDUCE_SCATTER;
   bool scatters = kind == REDUCE_SCATTER || kind == ALL_TO_ALL;
-  bool ready = (scatters ? view_each(&views, inputs, PyBUF_SIMPLE, in, n)
-                         : view(&views, inputs, PyBUF_SIMPLE, in)) &&
-               (reduces ? view(&views, outputs, PyBUF_WRITABLE, out) &&
-                              fits(out[0], in[scatters ? call.rank : 0])
-                        : view_each(&views, outputs, PyBUF_WRITABLE, out, n));
+  bool ready = reduces ? view(&views, outputs, PyBUF_WRITABLE, out)
+                       : view_each(&views, outputs, PyBUF_WRITABLE, out, n);
+  if (ready && scatters) ready = view_each(&views, inputs, PyBUF_SIMPLE, in, n);
+  else if (ready && reduces && inputs == outputs) in[0] = out[0];
+  else if (ready) ready = view(&views, inputs, PyBUF_SIMPLE, in);
+  if (ready && reduces && out[0].data && out[0].bytes != in[scatters ? call.rank : 0].bytes)
+    ready = refuse("the result of a reduction must have its operand's size");
   enum status status = ABORTED;
   if (ready) {
     struct operand operand = {in[0].data, out[0].data, in[0].bytes};
@@ -138,12 +139,14 @@ static PyObject *collective(enum collective kind, PyObject *args) {
   return status == ABORTED ? NULL : PyBool_FromLong(status == DONE);
 }
 
-static PyObject *py_all_reduce(PyObject *, PyObject *args) { return collective(ALL_REDUCE, args); }
-static PyObject *py_all_gather(PyObject *, PyObject *args) { return collective(ALL_GATHER, args); }
-static PyObject *py_all_to_all(PyObject *, PyObject *args) { return collective(ALL_TO_ALL, args); }
-static PyObject *py_reduce_scatter(PyObject *, PyObject *args) {
-  return collective(REDUCE_SCATTER, args);
-}
+#define COLLECTIVE(name, kind)                                                   \
+  static PyObject *py_##name(PyObject *, PyObject *const *args, ssize_t count) { \
+    return collective(kind, args, count);                                        \
+  }
+COLLECTIVE(all_reduce, ALL_REDUCE)
+COLLECTIVE(reduce_scatter, REDUCE_SCATTER)
+COLLECTIVE(all_gather, ALL_GATHER)
+COLLECTIVE(all_to_all, ALL_TO_ALL)
 
 static PyObject *py_channel_bytes(PyObject *, PyObject *args) {
   int members;
@@ -170,16 +173,16 @@ static PyObject *py_kernel_names(PyObject *, PyObject *) {
 
 /* Counters, by their addresses */
 
-static PyObject *py_advance(PyObject *, PyObject *args) {
-  ssize_t counter;
-  if (!PARSE(args, "n", &counter)) return NULL;
-  advance((struct counter *)counter);
+static PyObject *py_advance(PyObject *, PyObject *address) {
+  struct counter *counter = PyLong_AsVoidPtr(address);
+  if (!counter) return NULL;
+  advance(counter);
   return NONE;
 }
 
-static PyObject *py_count(PyObject *, PyObject *args) {
-  ssize_t counter;
-  return PARSE(args, "n", &counter) ? BUILD("I", ((struct counter *)counter)->value) : NULL;
+static PyObject *py_count(PyObject *, PyObject *address) {
+  struct counter *counter = PyLong_AsVoidPtr(address);
+  return counter ? PyLong_FromSize_t(counter->value) : NULL;
 }
 
 static PyObject *py_await_count(PyObject *, PyObject *args) {
@@ -268,16 +271,19 @@ static PyObject *py_was_interrupted(PyObject *, PyObject *args) {
   return PyBool_FromLong(seen && watch);
 }
 
-#define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
+#define FUNCTION(name, convention) {#name, (PyCFunction)(void *)py_##name, METH_##convention, NULL}
 
 EXPORT int rsdist_add_functions(PyObject *module) {
   static PyMethodDef functions[] = {
-      FUNCTION(channel_bytes), FUNCTION(kernel_names),    FUNCTION(open_endpoint),
-      FUNCTION(all_reduce),    FUNCTION(reduce_scatter),  FUNCTION(all_gather),
-      FUNCTION(all_to_all),    FUNCTION(open_world),      FUNCTION(fail_world),
-      FUNCTION(close_world),   FUNCTION(stall),           FUNCTION(was_interrupted),
-      FUNCTION(advance),       FUNCTION(count),           FUNCTION(await_count),
-      FUNCTION(choose_partner), {0},
+      FUNCTION(channel_bytes, VARARGS),  FUNCTION(kernel_names, VARARGS),
+      FUNCTION(open_endpoint, VARARGS),  FUNCTION(choose_partner, VARARGS),
+      FUNCTION(all_reduce, FASTCALL),    FUNCTION(reduce_scatter, FASTCALL),
+      FUNCTION(all_gather, FASTCALL),    FUNCTION(all_to_all, FASTCALL),
+      FUNCTION(advance, O),              FUNCTION(count, O),
+      FUNCTION(await_count, VARARGS),    FUNCTION(open_world, VARARGS),
+      FUNCTION(fail_world, VARARGS),     FUNCTION(close_world, VARARGS),
+      FUNCTION(stall, VARARGS),          FUNCTION(was_interrupted, VARARGS),
+      {0},
   };
   return PyModule_AddFunctions(module, functions);
 }

@@ -19,15 +19,16 @@ typedef struct {
   void *internal;
 } Py_buffer;
 
+typedef PyObject *(*PyCFunction)(PyObject *, PyObject *);
 typedef struct {
   const char *ml_name;
-  PyObject *(*ml_meth)(PyObject *, PyObject *);
+  PyCFunction ml_meth;
   int ml_flags;
   const char *ml_doc;
 } PyMethodDef;
 
 typedef struct _ts PyThreadState;
-enum { METH_VARARGS = 1, PyBUF_SIMPLE = 0, PyBUF_WRITABLE = 1 };
+enum { METH_VARARGS = 1, METH_O = 8, METH_FASTCALL = 128, PyBUF_SIMPLE = 0, PyBUF_WRITABLE = 1 };
 #endif
 
 extern PyObject _Py_NoneStruct, *PyExc_ValueError;
@@ -37,6 +38,9 @@ int _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
 PyObject *_Py_BuildValue_SizeT(const char *, ...);
 PyObject *_PyObject_CallFunction_SizeT(PyObject *, const char *, ...);
 PyObject *PyBool_FromLong(long);
+PyObject *PyLong_FromSize_t(size_t);
+size_t PyLong_AsSize_t(PyObject *);
+void *PyLong_AsVoidPtr(PyObject *);
 PyObject *PyList_New(ssize_t);
 int PyList_Append(PyObject *, PyObject *);
 PyObject *PySequence_GetItem(PyObject *, ssize_t);
