@@ -7,11 +7,13 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
 # The tests that need these skip without them: `make test PEERS=`.
 PEERS ?= torch==2.13.0 mpi4py mpich
-TEST_TOOLS := pytest pytest-timeout pytest-xdist equinox matplotlib nbclient ipykernel
+# hatchling and ziglang build the core for ARM.
+TEST_TOOLS := hatchling ziglang==0.16.0
+TEST_TOOLS += pytest pytest-timeout pytest-xdist equinox matplotlib nbclient ipykernel
 # Beside the NumPy that Python 3.11 gets, ml_dtypes 0.7 takes seconds to import, in every rank.
 TEST_TOOLS += 'ml_dtypes<0.7; python_version < "3.12"'
-CHECK_TOOLS := ruff==0.17.8 mypy==2.5.0 types-psutil import-linter==2.18 'mkdocs<2' 'mkdocstrings[python]'
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+CHECK_TOOLS := ruff==0.17.8 mypy==2.5.0 types-psutil types-protobuf import-linter==2.18 'mkdocs<2' 'mkdocstrings[python]'
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-slow test-gpu lint docs wheel
 
@@ -40,7 +42,8 @@ docs: $(VENV)/.checks
 wheel:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
-$(VENV)/.examples: pyproject.toml
+# Installing compiles the native core.
+$(VENV)/.examples: pyproject.toml hatch_build.py $(wildcard rsdist/backends/shm/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable ".[examples$(CUDA)]"
 	touch $@

@@ -16,6 +16,9 @@ step = jax.pmap(rsdist.value_and_grad(lambda w, x: (w * x).mean(), "batch"), "ba
 batch, _ = rsdist.shard_batch(np.full(4 * jax.local_device_count(), jax.process_index() + 1.0))
 _, gradient = step(rsdist.replicate(np.float32(1)), batch)
 assert rsdist.unreplicate(gradient) == (jax.process_count() + 1) / 2
+if jax.process_count() > 1:
+    rows = rsdist.explain(step, rsdist.replicate(np.float32(1)), batch)
+    assert {row.transport for row in rows} == {"shared memory"}, rows
 
 dist.init_process_group()
 assert dist.all_reduce(1) == jax.process_count()

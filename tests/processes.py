@@ -38,7 +38,10 @@ def kill_tree(process):
 
 
 def run(*command, deadline=120, check=True, cwd=ROOT, **variables):
-    """Runs a command to its end; `stdout` of the result holds both output streams."""
+    """Runs a command to its end; `stdout` of the result holds both output streams.
+
+    With `check=False` any exit status will do, and with None also a missed deadline.
+    """
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
             [str(word) for word in command],
@@ -55,6 +58,7 @@ def run(*command, deadline=120, check=True, cwd=ROOT, **variables):
             kill_tree(process)
         log.seek(0)
         output = log.read()
-    assert not overdue, f"still running after {deadline} s:\n{output}"
+    output = f"still running after {deadline} s:\n{output}" if overdue else output
+    assert check is None or not overdue, output
     assert not check or process.returncode == 0, f"exit status {process.returncode}:\n{output}"
     return subprocess.CompletedProcess(command, process.returncode, output)

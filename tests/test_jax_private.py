@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+from jax.extend import xla
 
 import rsdist
 from rsdist import _jax_private
@@ -62,3 +63,20 @@ def test_no_other_module_uses_private_jax():
     assert [path.name for path in sources if private.search(path.read_text())] == [
         "_jax_private.py"
     ]
+
+
+def test_annotate_programs_reaches_a_compiler_pass_and_tells_the_devices_in_order():
+    devices, seen = jax.devices("cpu")[2::-1], []
+    step = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i", devices=devices)
+    lowered = step.lower(np.ones(3))
+    stop = _jax_private.annotate_programs("note", lambda _, given: str([d.id for d in given]))
+    xla.register_hlo_module_transformation(seen.append, name="test", platforms="cpu")
+    try:
+        lowered.compile()
+        stop()
+        jax.jit(lambda x: x * 5).lower(1.0).compile()
+    finally:
+        stop()
+        xla.clear_hlo_module_transformation("test", platforms="cpu")
+    assert [b"[2, 1, 0]" in module for module in seen] == [True, False]
+    assert "note" not in lowered.as_text()

@@ -16,6 +16,7 @@ from rsdist import identity
 from rsdist.backends.choice import require
 from rsdist.errors import BackendUnavailableError, DistError
 from rsdist.runtime import job
+from rsdist.runtime.compiled.rewrite import KEEPS_DONATIONS
 
 _PACKAGES = ["rsdist", "jax", "jaxlib", "numpy", "optax", "torch", "mpi4py", "matplotlib"]
 
@@ -110,7 +111,8 @@ def _compiled_path() -> str:
     here = job.current()
     assert here is not None
     if here.compiled:
-        return "on, for the collectives of CPU programs whose ranks are on one machine"
+        limit = "" if KEEPS_DONATIONS else ". Programs that donate arguments need JAX 0.11 for it"
+        return f"on, for the collectives of CPU programs whose ranks are on one machine{limit}"
     return (
         "off, as this is the only rank" if here.peers.size == 1 else f"off, as {here.why_on_gloo}"
     )

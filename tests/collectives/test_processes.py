@@ -1,4 +1,4 @@
-"""Runs the suites again with a process for each rank, where XLA uses Gloo or NCCL."""
+"""Runs the suites again with a process for each rank, through shared memory, Gloo or NCCL."""
 
 import re
 import sys
@@ -12,16 +12,23 @@ SUITES = [
 ]
 
 
-def assert_suites_pass(size, marks, keywords):
+def assert_suites_pass(size, marks, keywords, **variables):
     launcher = sys.executable, "-m", "rsdist", "run", "-n", size, "-m"
     options = "-v", "--tb=short", "-p", "no:cacheprovider", "-m", marks, "-k", keywords
-    output = run(*launcher, "pytest", *SUITES, *options, deadline=880).stdout
+    output = run(*launcher, "pytest", *SUITES, *options, deadline=880, **variables).stdout
     assert len(re.findall(r"\b[1-9]\d* passed", output)) == size, output
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_over_shared_memory():
+    assert_suites_pass(3, "not gpu and not slow", "")
+
+
+@pytest.mark.slow
 def test_over_gloo():
-    assert_suites_pass(3, "not gpu and not slow", "pmap and (every_function or pieces)")
+    keywords = "pmap and (every_function or pieces)"
+    assert_suites_pass(3, "not gpu and not slow", keywords, RSDIST_COMPILED_SHM=0)
 
 
 @pytest.mark.gpu

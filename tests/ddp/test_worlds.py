@@ -2,49 +2,30 @@
 
 import pytest
 
-from tests.checks import assert_passes
+from tests.checks import World, on_ranks
 
-slow = pytest.mark.slow
-JAX_WORLDS = ["tests.ddp.jax_world", pytest.param("tests.ddp.nnx_world", marks=pytest.mark.nnx)]
-each_jax_world = pytest.mark.parametrize("world", JAX_WORLDS)
+slow, gpu, torch = pytest.mark.slow, pytest.mark.gpu, pytest.mark.torch
 
 
-@pytest.mark.parametrize("size", [pytest.param(2, marks=slow), 3])
-def test_plain_objects_without_any_optional_package(size):
-    assert_passes("tests.ddp.object_world", size)
+def jax_worlds(module, *marks):
+    return on_ranks(
+        World("2x2", module, 2, marks=marks, JAX_NUM_CPU_DEVICES=2),
+        World("3", module, 3, marks=[*marks, slow], JAX_NUM_CPU_DEVICES=1),
+        World("tcp", module, 2, marks=[*marks, slow], only=["trains"], BACKEND="tcp"),
+        World("nccl", module, 2, marks=[*marks, gpu], BACKEND="nccl"),
+    )
 
 
-@each_jax_world
-@pytest.mark.parametrize(("size", "devices"), [(2, 2), pytest.param(3, 1, marks=slow)])
-def test_jax_models(world, size, devices):
-    assert_passes(world, size, JAX_NUM_CPU_DEVICES=devices)
-
-
-@slow
-@each_jax_world
-def test_jax_models_over_tcp(world):
-    assert_passes(world, 2, "trains", BACKEND="tcp")
-
-
-@pytest.mark.torch
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=slow)])
-def test_torch_modules(size):
-    assert_passes("tests.ddp.torch_world", size)
-
-
-@slow
-@pytest.mark.torch
-def test_torch_modules_over_tcp():
-    assert_passes("tests.ddp.torch_world", 2, "join", "hooks", BACKEND="tcp")
-
-
-@pytest.mark.gpu
-@each_jax_world
-def test_jax_models_over_nccl(world):
-    assert_passes(world, 2, BACKEND="nccl")
-
-
-@pytest.mark.gpu
-@pytest.mark.torch
-def test_cuda_modules_over_nccl():
-    assert_passes("tests.ddp.torch_world", 2, BACKEND="nccl", DEVICE="cuda")
+test_jax_models = jax_worlds("tests.ddp.jax_world")
+test_nnx_models = jax_worlds("tests.ddp.nnx_world", pytest.mark.nnx)
+test_plain_objects_without_any_optional_package = on_ranks(
+    World("2", "tests.ddp.object_world", 2, marks=[slow]),
+    World("3", "tests.ddp.object_world", 3),
+)
+TORCH = "tests.ddp.torch_world"
+test_torch_modules = on_ranks(
+    World("2", TORCH, 2, marks=[torch]),
+    World("3", TORCH, 3, marks=[torch, slow]),
+    World("tcp", TORCH, 2, marks=[torch, slow], only=["join", "hooks"], BACKEND="tcp"),
+    World("nccl", TORCH, 2, marks=[torch, gpu], BACKEND="nccl", DEVICE="cuda"),
+)

@@ -1,5 +1,7 @@
 """Runs seeded faults and judges each: `python -m tests.failures.campaign FIRST:END ...`, on Linux.
 
+With `--steps` they strike compiled steps, and otherwise eager calls.
+
 No launcher helps the ranks. They are forked from this process, which has imported JAX and never
 started it, and they end as any Python program does. Without root, all share one machine.
 """
@@ -19,7 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.failures.scenario import SURVIVED, Scenario, run_rank
+from tests.failures.scenario import INTERRUPTED, SURVIVED, Scenario
+from tests.failures.step_scenario import StepScenario
 from tests.network import ADDRESSES, Machines
 from tests.processes import free_port
 
@@ -39,7 +42,7 @@ def play(scenario, folder, machines):
         os.dup2(log, 1), os.dup2(log, 2)
         if machines:
             machines.enter(scenario.machine(rank))
-        run_rank(scenario, rank, url, note, machines and machines.cut)
+        scenario.run_rank(rank, url, note, machines and machines.cut)
 
     pids = []
     for rank in range(scenario.size):
@@ -72,7 +75,12 @@ def judge(scenario, folder, pids):
     struck = 0 if fault == "mismatch" else json.loads((folder / "fault.json").read_text())["time"]
     for rank, pid in enumerate(pids):
         if rank == victim and fault not in ("mismatch", "cut"):
-            assert statuses[pid] == {"raise": 1, "exit": 0}.get(fault, -signal.SIGKILL), statuses
+            chosen = {"raise": 1, "exit": 0, "interrupt": INTERRUPTED}
+            assert statuses[pid] == chosen.get(fault, -signal.SIGKILL), statuses
+            if fault == "interrupt":
+                saved = json.loads((folder / "interrupted.json").read_text())
+                # The others come 2.5 s after the interrupt.
+                assert saved["checkpoint"] == 6 and saved["time"] - struck < 2, saved
             continue
         assert statuses[pid] == SURVIVED, f"rank {rank} ended with {statuses[pid]}"
         judge_error(scenario, rank, json.loads((folder / f"rank {rank}.json").read_text()), struck)
@@ -101,10 +109,11 @@ def main():
     """Returns what this process does last: exit, or in a forked rank, run."""
     # Orphans then become children of this process, where they can be counted.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    spans = [[int(end) for end in word.split(":")] for word in sys.argv[1:]]
+    kind = StepScenario if "--steps" in sys.argv else Scenario
+    spans = [list(map(int, word.split(":"))) for word in sys.argv[1:] if word != "--steps"]
     seeds = [seed for span in spans for seed in (range(*span) if span[1:] else span)]
     passed = failed = 0
-    for scenario in map(Scenario.draw, seeds):
+    for scenario in map(kind.draw, seeds):
         if os.geteuid() != 0:
             if scenario.fault == "cut":
                 continue

@@ -26,6 +26,7 @@ OPERATIONS = [
 ]
 SURVIVED = 7
 """The status that survivors choose to exit with."""
+INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,9 @@ class Scenario:
     def timeout(self):
         """Long where the error must come without it."""
         return 8 if self.moment == "start-up" else 4 if self.fault in ("stop", "cut") else 3600
+
+    def run_rank(self, rank, init_method, note, cut_link):
+        run_rank(self, rank, init_method, note, cut_link)
 
 
 def run_rank(scenario, rank, init_method, note, cut_link):
@@ -111,9 +115,13 @@ def run_rank(scenario, rank, init_method, note, cut_link):
                 strike() if scenario.moment == "between" else strike_soon()
             verified(scenario.operation, rank, size, step, length)
     except dist.DistError as error:
-        facts = {"kind": type(error).__name__, "ranks": error.ranks, "message": str(error)}
-        note(f"rank {rank}", time=time.time(), **facts, checkpoint=float(jnp.arange(4.0).sum()))
-        sys.exit(SURVIVED)
+        survive(rank, error, note)
+
+
+def survive(rank, error, note):
+    facts = {"kind": type(error).__name__, "ranks": error.ranks, "message": str(error)}
+    note(f"rank {rank}", time=time.time(), **facts, checkpoint=float(jnp.arange(4.0).sum()))
+    sys.exit(SURVIVED)
 
 
 def disagree(how, odd):

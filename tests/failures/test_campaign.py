@@ -18,3 +18,13 @@ def test_a_rank_that_is_killed_raises_or_exits():
 @pytest.mark.parametrize("seeds", ["0:6", "6:12", "12:18"])
 def test_each_fault_at_each_moment(seeds):
     assert "faults: 6 handled, 0 not" in campaign(seeds)
+
+
+def test_a_compiled_step_that_is_skipped_in_part_or_loses_a_rank():
+    assert "faults: 2 handled, 0 not" in campaign("--steps", 10, 12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", ["0:8", "8:16"])
+def test_each_fault_in_a_compiled_step(seeds):
+    assert "faults: 8 handled, 0 not" in campaign("--steps", seeds)

@@ -57,6 +57,13 @@ def test_conformance(machines, tmp_path):
     assert_all_passed(on_both(machines, *suite(tmp_path, "gloo", 4)), 4, TIERED)
 
 
+@slow
+def test_compiled_steps_use_shared_memory_within_machines_and_gloo_between(machines):
+    checks = "random_programs_under_shard_map", "groups_within_a_machine_leave_gloo"
+    output = on_both(machines, "-m", "tests.compiled.world", *checks, MACHINES=2, SEEDS="30:34")
+    assert all(output.count(f"passed {check}") == 4 for check in checks), output
+
+
 def bytes_cross_once():
     world, x = dist.init_process_group("gloo"), np.ones(2 << 20, np.float32)
     assert world._comm.backend.transport == TIERED

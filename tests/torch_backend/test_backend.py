@@ -1,24 +1,21 @@
 """Launches the checks of the torch.distributed backend."""
 
+import functools
+
 import pytest
 
-from tests.checks import assert_passes
+from tests.checks import World, on_ranks
 
 pytestmark = pytest.mark.torch
 slow = pytest.mark.slow
 
+SOURCES = ["tests.torch_backend.collectives", "tests.torch_backend.training"]
+OVER_TCP = ["moves", "sends", "futures", "failed", "fully_shard"]
+world = functools.partial(World, module="tests.torch_backend.world", sources=SOURCES)
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=slow)])
-def test_over_shared_memory(tmp_path, size):
-    assert_passes("tests.torch_backend.world", size, FOLDER=tmp_path)
-
-
-@slow
-def test_over_tcp(tmp_path):
-    words = "moves", "sends", "futures", "failed", "fully_shard"
-    assert_passes("tests.torch_backend.world", 2, *words, FOLDER=tmp_path, BACKEND="tcp")
-
-
-@pytest.mark.gpu
-def test_cuda_tensors_over_nccl(tmp_path):
-    assert_passes("tests.torch_backend.world", 2, FOLDER=tmp_path, DEVICE="cuda")
+test_backend = on_ranks(
+    world("shm-2", size=2),
+    world("shm-3", size=3, marks=[slow]),
+    world("tcp", size=2, marks=[slow], only=OVER_TCP, BACKEND="tcp"),
+    world("nccl", size=2, marks=[pytest.mark.gpu], DEVICE="cuda"),
+)

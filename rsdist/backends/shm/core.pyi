@@ -60,7 +60,7 @@ def count(counter: int, /) -> int: ...
 def await_count(counter: int, target: int, oversubscribed: bool, sleep: bool, /) -> bool:
     """Polls for up to 1 ms, or sleeps for up to 50 ms. Returns whether the target is reached."""
 
-# The world of compiled steps: see native/steps.h.
+# The world of compiled steps: see native/world.h.
 def open_world(
     memory: Any, channels: int, members: int, first: int, count: int, oversubscribed: bool, /
 ) -> None: ...

@@ -12,7 +12,7 @@ Message = Any
 # Each field is its name, its number and its type; "*" marks a repeated one.
 _SCHEMA = {
     "Module": """name 1 string, computations 3 *Computation, entry_computation_id 6 int64,
-        frontend_attributes 19 Attributes""",
+        donations 8 bytes, frontend_attributes 19 Attributes""",
     "Attributes": "entries 1 *Entry",
     "Entry": "key 1 bytes, value 2 bytes",
     "Computation": """instructions 2 *Instruction, program_shape 4 bytes, id 5 int64,

@@ -27,7 +27,7 @@ CHANNELS = 3 * _CHANNELS_PER_QUEUE
 
 
 class Kind(enum.IntEnum):
-    """As in native/steps.c."""
+    """As in native/handler.c."""
 
     ORDER = 0
     BARRIER = 1

@@ -10,11 +10,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from rsdist.runtime.compiled import hlo, plan
 from rsdist.runtime.compiled.editor import Editor, replace
 from rsdist.runtime.compiled.hlo import Message
 from rsdist.runtime.compiled.in_place import overwritable
 from rsdist.runtime.compiled.plan import KINDS, Kind, Place, Plan
+
+KEEPS_DONATIONS = jax.__version_info__ >= (0, 11)
+"""Older versions forget which arguments a program may overwrite, once any pass has changed it."""
 
 _CONTROL_FLOW = ("while", "conditional", "call")
 # Communication that the pass could not keep in order. XLA has none of it on CPUs today.
@@ -30,6 +35,8 @@ class _Unprovable(Exception):
 
 def rewrite(module: Message, places: Sequence[Place]) -> bool:
     """Edits the module, whose partition p runs at `places[p]`. If False, discard it."""
+    if module.donations and not KEEPS_DONATIONS:
+        return False
     try:
         program = _Program(module, places)
         if program.plans:
@@ -48,7 +55,9 @@ class _Program:
     """
 
     def __init__(self, module: Message, places: Sequence[Place]) -> None:
-        self.name, self.places = module.name, places
+        name = module.name.removeprefix("jit_")
+        # JAX gives every function under pmap this one name.
+        self.name, self.places = "a pmap step" if name == "_fun" else name, places
         self.computations = {each.id: each for each in module.computations}
         self.communicating: set[int] = set()
         self.plans: dict[tuple[int, int], tuple[Plan, int]] = {}

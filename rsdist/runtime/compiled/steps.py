@@ -135,12 +135,9 @@ def _transform(serialized: bytes) -> bytes | None:
 def _await_dispatched(devices: Sequence[Any], patience: float) -> None:
     """XLA has a queue for each device and one for all together. This waits at the end of each."""
     deadline = time.monotonic() + patience
-    together = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), "devices"), jax.P())
-    queues = [jax.sharding.SingleDeviceSharding(device) for device in devices]
-    with jax.disable_jit(False), jax.transfer_guard("allow"):
-        markers = [
-            jax.jit(lambda: np.int32(0), out_shardings=queue)()
-            for queue in queues + [together] * (len(devices) > 1)
-        ]
+    queues = {(device,) for device in devices} | {tuple(devices)}
+    shardings = [jax.NamedSharding(jax.sharding.Mesh(queue, "all"), jax.P()) for queue in queues]
+    with jax.disable_jit(False), jax.transfer_guard("allow"), jax.set_mesh(None):
+        markers = [jax.jit(lambda: np.int32(0), out_shardings=each)() for each in shardings]
     while not all(marker.is_ready() for marker in markers) and time.monotonic() < deadline:
         time.sleep(0.002)

@@ -30,7 +30,7 @@ struct endpoint {
   char *slots;
   struct pair *pairs;
   int members, member, previous_size;
-  uint32_t steps; /* Those that it took with other members. */
+  uint32_t progress;
   int *previous; /* The members of the last call. */
   struct link links[];
 };
@@ -71,8 +71,8 @@ static uint32_t uses(const struct endpoint *endpoint, int other) {
 /* The slot for the next step. The members of a channel of two also trade slots after each use:
  * memory that a core has just read is quicker for it to write. */
 static uint32_t next_slot(const struct endpoint *endpoint) {
-  uint32_t trade = endpoint->members == 2 ? endpoint->steps / 2 % 2 : 0;
-  return 2 * (endpoint->member ^ trade) + endpoint->steps % 2;
+  uint32_t steps = endpoint->progress / 2, trade = endpoint->members == 2 ? steps / 2 % 2 : 0;
+  return 2 * (endpoint->member ^ trade) + steps % 2;
 }
 
 enum status begin(const struct call *call) {
@@ -104,19 +104,27 @@ bool has_arrived(const struct call *call, int rank) {
   return has_reached(&notice(endpoint, other, endpoint->member)->posted, uses(endpoint, other));
 }
 
-enum status step(const struct call *call) {
+uint32_t progress(const struct call *call) { return call->endpoint->progress; }
+
+static void post(const struct call *call) {
   struct endpoint *endpoint = call->endpoint;
-  int me = endpoint->member;
   for (int rank = 0; rank < call->size; rank++) {
     int other = call->members[rank];
-    if (other == me) continue;
+    if (rank == call->rank) continue;
     endpoint->links[other].steps++;
-    struct notice *mine = notice(endpoint, me, other);
+    struct notice *mine = notice(endpoint, endpoint->member, other);
     mine->slot = next_slot(endpoint);
     mine->fingerprint = call->fingerprint;
     advance(&mine->posted);
   }
-  endpoint->steps += call->size > 1;
+  endpoint->progress++;
+}
+
+enum status step(const struct call *call) {
+  struct endpoint *endpoint = call->endpoint;
+  int me = endpoint->member;
+  if (call->size == 1) return DONE;
+  if (endpoint->progress % 2 == 0) post(call);
   enum status status = DONE;
   for (int rank = 0; rank < call->size; rank++) {
     int other = call->members[rank];
@@ -126,6 +134,7 @@ enum status step(const struct call *call) {
     if (theirs->fingerprint != call->fingerprint) status = MISMATCH;
     endpoint->links[other].slot = endpoint->slots + theirs->slot * SLOT;
   }
+  endpoint->progress++;
   return status;
 }
 

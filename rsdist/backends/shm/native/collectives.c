@@ -30,9 +30,11 @@ static struct span part(struct span span, size_t start, size_t most) {
   return (struct span){span.data + start, smaller(span.bytes - start, most)};
 }
 
-/* In a group of one nobody would read the slot, and it may be in another member's hands. */
+/* In a group of one nobody would read the slot, and it may be in another member's hands. A
+ * call that resumes has filled it already. */
 static void publish(const struct call *call, size_t offset, struct span from) {
-  if (from.bytes && call->size > 1) memcpy(own_slot(call) + offset, from.data, from.bytes);
+  if (from.bytes && call->size > 1 && progress(call) % 2 == 0)
+    memcpy(own_slot(call) + offset, from.data, from.bytes);
 }
 
 static void get(struct span to, const char *from) {

@@ -73,6 +73,9 @@ struct call {
 size_t channel_bytes(int members);
 struct endpoint *open_endpoint(char *channel, int members, int member); /* Released by free(). */
 bool has_arrived(const struct call *call, int rank);
+/* Counts the posts and the completions of steps with other members, so it is odd within a step.
+ * A collective that was given up in its first step resumes when it is called again. */
+uint32_t progress(const struct call *call);
 
 /* A collective is `begin`, then steps, then `finish`. In a step a member fills its own slot, calls
  * `step`, and reads the others' slots. */

@@ -4,7 +4,7 @@
 
 #include "core.h"
 #include "python_abi.h"
-#include "steps.h"
+#include "world.h"
 
 /* A rank of an eager group. Its calls are among all members of the channel, or with a partner. */
 struct rank {
@@ -231,7 +231,7 @@ static PyObject *py_stall(PyObject *, PyObject *args) {
   if (!PARSE(args, "i", &port)) return NULL;
   if (!copy_stall(port, &stall)) return NONE;
   PyObject *result = BUILD("Kiy#y#", (unsigned long long)stall.serial, stall.mismatch,
-                           stall.description, (ssize_t)stall.description_bytes, stall.awaited,
+                           stall.description.data, (ssize_t)stall.description.bytes, stall.awaited,
                            (ssize_t)(stall.awaited_count * sizeof(int)));
   free(stall.awaited);
   return result;

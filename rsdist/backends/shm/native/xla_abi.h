@@ -33,13 +33,18 @@ struct ffi_array { int dtype; size_t size; const int64_t *data; };
 struct ffi_attributes { FFI_HEAD; int64_t count; int *types; void **names, **values; };
 struct ffi_error_request { FFI_HEAD; const char *message; int code; };
 struct ffi_device_request { FFI_HEAD; void *context; int32_t device; };
+struct ffi_future_request { FFI_HEAD; void *future, *error; };
 
 struct ffi_api {
   FFI_HEAD;
   struct { FFI_HEAD; int major, minor; } version;
   void *internal;
   void *(*create_error)(struct ffi_error_request *);
-  void *unused[16];
+  void *unused[12];
+  void *(*create_future)(struct ffi_future_request *);
+  void *(*complete_future)(struct ffi_future_request *);
+  void *(*fail_future)(struct ffi_future_request *);
+  void *get_run;
   void *(*get_device)(struct ffi_device_request *);
 };
 
@@ -50,4 +55,5 @@ struct ffi_frame {
   int stage;
   struct ffi_buffers operands, results;
   struct ffi_attributes attributes; /* In the order of their names. */
+  void *future;
 };

@@ -1,0 +1,70 @@
+"""The core's collectives among threads, bit for bit against NumPy."""
+
+import mmap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from rsdist import ReduceOp
+from rsdist.backends import kernels
+from rsdist.backends.shm import core
+from rsdist.backends.shm.reductions import find_kernel
+from tests.compat.reference import DTYPES, ops_for
+
+
+def endpoints(count):
+    memory = mmap.mmap(-1, core.channel_bytes(count))
+    return [core.open_endpoint(memory, count, rank, False) for rank in range(count)]
+
+
+def any_bits(rng, dtype, shape):
+    """All bit patterns, and often zeros of either sign, infinities and equal values."""
+    if dtype.kind == "b":
+        return rng.random(shape) < 0.5
+    values = rng.integers(0, 256, (*shape, dtype.itemsize), np.uint8).view(dtype)[..., 0]
+    if dtype.kind not in "iu":
+        usual = rng.choice([0.0, -0.0, 1.5, -3.25, 0.1, np.inf, -np.inf], shape).astype(dtype)
+        values = np.where(rng.random(shape) < 0.5, usual, values)
+    return values
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("dtype", [name for name in DTYPES if name != "float8_e4m3fn"])
+def test_every_kernel_gives_numpys_bits(dtype, count):
+    rng, ends = np.random.default_rng([count, *dtype.encode()]), endpoints(count)
+    ops = ["sum", "mean"] if "complex" in dtype else ops_for(dtype)
+    for op, length in [(ReduceOp(op), length) for op in ops for length in (77, 70_001)]:
+        rows = any_bits(rng, np.dtype(dtype), (count, length))
+        expected, kernel = np.empty_like(rows[0]), find_kernel(rows.dtype, op)
+        with np.errstate(all="ignore"):
+            kernels.kernel(rows.dtype, op)(list(rows), expected)
+
+        def reduce(end, row, kernel=kernel):
+            return core.all_reduce(end, lambda *_: None, 0, row, row, kernel)
+
+        with ThreadPoolExecutor(count) as pool, np.errstate(invalid="ignore"):
+            assert all(pool.map(reduce, ends, rows))
+            assert all(row.tobytes() == rows[0].tobytes() for row in rows)
+            is_number = expected == expected
+            np.testing.assert_array_equal(rows[0] == rows[0], is_number)
+        assert rows[0][is_number].tobytes() == expected[is_number].tobytes(), (op, length)
+
+
+def test_a_wait_frees_the_gil_and_ends_with_an_exception():
+    stalls, ticks = [], []
+
+    def on_stall(member, first):
+        stalls.append((member, first))
+        if len(stalls) == 3:
+            raise KeyboardInterrupt
+
+    ticker = threading.Timer(0.02, lambda: ticks.append(len(stalls)))
+    ticker.start()
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        core.all_gather(endpoints(2)[0], on_stall, 0, None, [None, None], 0)
+    assert stalls == [(1, True), (1, False), (1, False)] and time.monotonic() - start > 0.1
+    assert ticks
