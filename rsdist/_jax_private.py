@@ -117,7 +117,8 @@ def annotate_programs(
                 operation.clone(ir.InsertionPoint(module.body))
             for each in source.attributes:
                 attributes[each] = source.attributes[each]
-            others = {each.name: each.attr for each in attributes[key]} if key in attributes else {}
+            present: Any = ir.DictAttr(attributes[key]) if key in attributes else ()
+            others = {each.name: each.attr for each in present}
             attributes[key] = ir.DictAttr.get({**others, name: ir.StringAttr.get(value)})
         return original(**{**given, "computation": module})
 

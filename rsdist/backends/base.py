@@ -8,15 +8,15 @@ import numpy as np
 
 from rsdist.backends.buffers import Buffer, Out, copy, join
 from rsdist.backends.call import Call, mismatch
-from rsdist.backends.notes import frozen
-from rsdist.backends.shm.letterbox import Letterbox
+from rsdist.backends.metadata import frozen
+from rsdist.backends.shm.eager_queue import Letterbox
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.peers import Peers
 
 _CALLS_REMEMBERED = 1024
 
 
-class Backend(abc.ABC):
+class BaseBackend(abc.ABC):
     """Moves bytes and reduces flat buffers among `peers`.
 
     Collectives are called by one thread at a time, in the same order on all ranks; one more thread
@@ -41,26 +41,28 @@ class Backend(abc.ABC):
 
     def __init__(self, peers: Peers) -> None:
         self.peers, self.rank, self.size = peers, peers.rank, peers.size
-        self._met_at = -1
+        self._checked_at = -1
         self._compared: set[int] = set()
 
-    def meet(self, call: Call, note: Any = None) -> tuple[Any, ...]:
-        """Waits until all ranks make this call, and returns each one's note (see `notes`)."""
-        self._met_at = self.peers.calls
-        stamps, notes = zip(*self.peers.exchange(call.name, [call.stamp, note]), strict=True)
-        if len(set(stamps)) > 1:
+    def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
+        """Waits until all ranks make this call, and returns each one's details (see `everyone`)."""
+        self._checked_at = self.peers.calls
+        fingerprints, everyone = zip(
+            *self.peers.exchange(call.name, [call.fingerprint, details]), strict=True
+        )
+        if len(set(fingerprints)) > 1:
             raise mismatch(self.peers, call)
-        return frozen(list(notes))
+        return frozen(list(everyone))
 
     def enter(self, call: Call) -> None:
         """Meets, unless this call has done so or need not."""
-        if self._met_at == self.peers.calls or call.stamp in self._compared:
+        if self._checked_at == self.peers.calls or call.fingerprint in self._compared:
             return
-        self.meet(call)
+        self.handshake(call)
         if not self.checks_every_call:
             if len(self._compared) == _CALLS_REMEMBERED:
                 self._compared.clear()
-            self._compared.add(call.stamp)
+            self._compared.add(call.fingerprint)
 
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
         """Whether the reductions take this. `gaps` builds the others from moves."""

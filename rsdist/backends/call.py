@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from rsdist.control.deadline import name_ranks
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import name_ranks
 from rsdist.errors import MismatchError
 
 _LIBRARIES = ("rsdist.", "torch.distributed.", "jax.", "contextlib")
@@ -23,15 +23,15 @@ class Call:
         name: The operation.
         settings: Its other arguments, such as "op=SUM".
         arrays: The dtype and shape of each array.
-        stamp: A 62-bit digest of all that.
+        fingerprint: A 62-bit digest of all that.
     """
 
-    __slots__ = ("arrays", "name", "settings", "stamp")
+    __slots__ = ("arrays", "fingerprint", "name", "settings")
 
     def __init__(self, name: str, settings: Sequence[str] = (), arrays: Sequence[str] = ()) -> None:
         self.name, self.settings, self.arrays = name, list(settings), list(arrays)
         facts = "\n".join([name, *settings, *arrays]).encode()
-        self.stamp = int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest()) >> 2
+        self.fingerprint = int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest()) >> 2
 
 
 def call_site() -> str:
@@ -74,11 +74,11 @@ def describe_mismatch(
     shown = _telling_arrays([arrays for _, _, arrays, _, _ in accounts.values()])
     lines: dict[str, list[int]] = {}
     camps: dict[str, list[int]] = {}
-    for rank, (name, settings, arrays, note, site) in accounts.items():
+    for rank, (name, settings, arrays, details, site) in accounts.items():
         listed = arrays[shown]
         if len(listed) < len(arrays):
             listed = [f"{len(arrays)} arrays", *(f"among them {array}" for array in listed)]
-        text = f"{name}({', '.join([*listed, *settings])}){note}"
+        text = f"{name}({', '.join([*listed, *settings])}){details}"
         lines.setdefault(line := f"{text} at {site}", []).append(rank)
         camps.setdefault(line if sites_matter else text, []).append(rank)
     listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in lines.items())

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from rsdist.backends import kernels
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import Buffer, Out, copy, empty, join
 from rsdist.backends.call import Call, mismatch
-from rsdist.backends.notes import frozen
+from rsdist.backends.metadata import frozen
 from rsdist.collectives.ops import ReduceOp
-from rsdist.control.mesh import TICK
+from rsdist.control.channel import TICK
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 from rsdist.errors import BackendUnavailableError
 
 _COLLECTIVE_TAG, _MESSAGE_TAG = 1, 2
@@ -44,7 +44,7 @@ def require(rank: int, size: int) -> None:
         )
 
 
-class MpiBackend(Backend):
+class MpiBackend(BaseBackend):
     """Uses only non-blocking calls, so that a wait can end in an error."""
 
     transport = "MPI"
@@ -59,15 +59,15 @@ class MpiBackend(Backend):
         members.Free()
         everyone.Free()
 
-    def meet(self, call: Call, note: Any = None) -> tuple[Any, ...]:
-        self._met_at = self.peers.calls
-        stamps = np.full(self.peers.size, call.stamp, np.int64)
-        self._wait(call.name, [self._comm.Iallgather(self._mpi.IN_PLACE, stamps)], idle=True)
-        if (stamps != call.stamp).any():
+    def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
+        self._checked_at = self.peers.calls
+        fingerprints = np.full(self.peers.size, call.fingerprint, np.int64)
+        self._wait(call.name, [self._comm.Iallgather(self._mpi.IN_PLACE, fingerprints)], idle=True)
+        if (fingerprints != call.fingerprint).any():
             raise mismatch(self.peers, call)
-        if note is None:
+        if details is None:
             return (None,) * self.peers.size
-        return frozen(self.peers.exchange(call.name, note))
+        return frozen(self.peers.exchange(call.name, details))
 
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
         # Libraries disagree on bool, on overflow of small integers, and on ordering unsigned ones.
@@ -132,12 +132,12 @@ class MpiBackend(Backend):
         self, what: str, requests: list[Any], idle: bool = False, partners: list[int] | None = None
     ) -> None:
         """MPI makes progress only while it is polled, so only a wait for late ranks may sleep."""
-        vigil, start = Vigil(self.peers, what, partners), time.monotonic()
+        deadline, start = Deadline(self.peers, what, partners), time.monotonic()
         try:
             while not self._mpi.Request.Testall(requests):
                 os.sched_yield()
                 if time.monotonic() - start > TICK:
-                    vigil.check()
+                    deadline.check()
                     if idle:
                         time.sleep(0.002)
         except BaseException:

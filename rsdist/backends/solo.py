@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import Buffer, Out, copy
 from rsdist.backends.call import Call
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.peers import Peers
 
 
-class SoloBackend(Backend):
+class SoloBackend(BaseBackend):
     transport = "a local copy"
 
     def __init__(self, peers: Peers, platform: str | None = None) -> None:

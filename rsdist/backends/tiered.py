@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.backends import gaps, kernels
-from rsdist.backends.base import Backend
+from rsdist.backends import fallbacks, kernels
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, Buffer, Out, Scratch, deliver, empty
 from rsdist.backends.call import Call
 from rsdist.backends.shm.backend import ShmBackend
@@ -21,7 +21,7 @@ from rsdist.control.worker import Worker
 _PART = 1 << 21
 
 
-class TieredBackend(Backend):
+class TieredBackend(BaseBackend):
     """Reductions and broadcasts cross the network once, between the machines' lowest ranks."""
 
     transport = "shared memory, and Gloo over TCP between machines"
@@ -29,12 +29,12 @@ class TieredBackend(Backend):
     def __init__(self, network: GlooTcpBackend, machines: Machines) -> None:
         super().__init__(peers := network.peers)
         self._network, self._machines = network, machines.ranks
-        self._team, self._local = machines.here, ShmBackend(peers, machines)
+        self._here, self._local = machines.here, ShmBackend(peers, machines)
         self._scratch, self._courier = Scratch(), Worker("network")
         self.letterbox = self._local.letterbox
 
-    def meet(self, call: Call, note: Any = None) -> tuple[Any, ...]:
-        return self._network.meet(call, note)
+    def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
+        return self._network.handshake(call, details)
 
     def all_reduce(self, call: Call, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
         self._network.enter(call)
@@ -53,10 +53,10 @@ class TieredBackend(Backend):
         self._network.enter(call)
         # The root speaks for its own machine.
         speakers = [root if root in ranks else ranks[0] for ranks in self._machines]
-        speaker = speakers[self._machines.index(self._team)]
+        speaker = speakers[self._machines.index(self._here)]
         if speaker == self.peers.rank:
             source = self._network.broadcast_among(speakers, call, source, size, root, out)
-        return self._local.broadcast(call, source, size, self._team.index(speaker), out)
+        return self._local.broadcast(call, source, size, self._here.index(speaker), out)
 
     def all_gather(
         self, call: Call, source: Buffer, sizes: Sequence[int], outs: Sequence[Out]
@@ -73,14 +73,14 @@ class TieredBackend(Backend):
         return self._network.all_to_all(call, pieces, sizes, outs)
 
     def send(self, source: Buffer, dst: int) -> None:
-        if dst in self._team:
-            self._local.send(source, self._team.index(dst))
+        if dst in self._here:
+            self._local.send(source, self._here.index(dst))
         else:
             self._network.send(source, dst)
 
     def recv(self, size: int, src: int, out: Out) -> Buffer:
-        if src in self._team:
-            return self._local.recv(size, self._team.index(src), out)
+        if src in self._here:
+            return self._local.recv(size, self._here.index(src), out)
         return self._network.recv(size, src, out)
 
     def close(self) -> None:
@@ -92,14 +92,14 @@ class TieredBackend(Backend):
         out = empty(source.size, source.dtype) if out is None else out
         length = _PART // source.itemsize
         spans = [slice(start, start + length) for start in range(0, source.size, length)]
-        subtotals = self._scratch.like(source) if self.peers.rank == self._team[0] else None
+        subtotals = self._scratch.like(source) if self.peers.rank == self._here[0] else None
         crossing: deque[tuple[slice, Future[Buffer] | None]] = deque()
         for span in spans:
             if subtotals is None:
-                gaps.reduce(self._local, call, source[span], op, 0, None)
+                fallbacks.reduce(self._local, call, source[span], op, 0, None)
                 crossing.append((span, None))
             else:
-                subtotal = gaps.reduce(self._local, call, source[span], op, 0, subtotals[span])
+                subtotal = fallbacks.reduce(self._local, call, source[span], op, 0, subtotals[span])
                 crossing.append(
                     (span, self._courier.start(partial(self._cross, call, subtotal, op)))
                 )

@@ -13,7 +13,7 @@ import numpy as np
 import rsdist
 import rsdist.compat as dist
 from rsdist import identity
-from rsdist.backends.choice import require
+from rsdist.backends.config import require
 from rsdist.errors import BackendUnavailableError, DistError
 from rsdist.runtime import job
 from rsdist.runtime.compiled.rewrite import KEEPS_DONATIONS
@@ -60,9 +60,7 @@ def _examine(timeout: float) -> tuple[list[str], bool]:
     try:
         kinds = Counter(device.device_kind for device in jax.local_devices())
         devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-        place = (
-            f"{socket.gethostname()}, address {world._comm.peers.mesh.address}, devices: {devices}"
-        )
+        place = f"{socket.gethostname()}, address {world._comm.peers.control.address}, devices: {devices}"
         places, versions = zip(*dist.all_gather_object(None, (place, _versions())), strict=True)
         lines = [f"rank {rank}: {place}" for rank, place in enumerate(places)]
         lines += [

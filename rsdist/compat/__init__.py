@@ -29,7 +29,6 @@ from rsdist.compat.named_backends import (
     NCCLBackend,
     TCPBackend,
 )
-from rsdist.compat.names import Backend, GlooTransport
 from rsdist.compat.options import AllreduceOptions, BroadcastOptions
 from rsdist.compat.pickled import (
     all_gather_object,
@@ -57,7 +56,6 @@ from rsdist.compat.queries import (
     is_nccl_available,
 )
 from rsdist.compat.store_groups import ProcessGroupGloo, ProcessGroupNCCL
-from rsdist.compat.work import Work
 from rsdist.compat.world import (
     GroupMember,
     cleanup_distributed,
@@ -68,6 +66,8 @@ from rsdist.compat.world import (
     new_group,
 )
 from rsdist.data import DistributedSampler
+from rsdist.engine.names import Backend, GlooTransport
+from rsdist.engine.work import Work
 from rsdist.errors import (
     BackendUnavailableError,
     DistError,

@@ -7,8 +7,8 @@ import numpy as np
 
 from rsdist import identity as identities
 from rsdist.compat import queries, world
-from rsdist.compat.communicator import Communicator
 from rsdist.compat.process_group import ProcessGroup, unwrap
+from rsdist.engine.communicator import Communicator
 
 
 def communicator(group: Any, what: str) -> Communicator | None:

@@ -11,8 +11,8 @@ from typing import Any
 
 from rsdist.collectives.ops import ReduceOp
 from rsdist.compat.addressing import communicator, member
-from rsdist.compat.operations import reducing, routing, spreading
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine.operations import fixed_size, reducing, variable_size
 from rsdist.timeouts import as_seconds
 
 Group = ProcessGroup | None
@@ -70,7 +70,7 @@ def broadcast(
 ) -> Any:
     """The `tensor` of rank `src`, bit for bit."""
     comm = communicator(group, "broadcast")
-    return comm and spreading.broadcast(
+    return comm and fixed_size.broadcast(
         comm, tensor, member(group, "src", src, group_src), async_op
     )
 
@@ -80,13 +80,13 @@ def broadcast_coalesced(group: Group, tensors: Any, buffer_size: int) -> Any:
     if buffer_size < 1:
         raise ValueError(f"buffer_size must be a positive number of bytes, not {buffer_size}.")
     comm = communicator(group, "broadcast_coalesced")
-    return comm and spreading.broadcast(comm, tensors, 0, False, int(buffer_size))
+    return comm and fixed_size.broadcast(comm, tensors, 0, False, int(buffer_size))
 
 
 def all_gather(tensor_list: Any, tensor: Any, group: Group = None, async_op: bool = False) -> Any:
     """A list of every rank's `tensor`. Their shapes may differ."""
     comm = communicator(group, "all_gather")
-    return comm and routing.all_gather(comm, tensor_list, tensor, async_op)
+    return comm and variable_size.all_gather(comm, tensor_list, tensor, async_op)
 
 
 def all_gather_single(
@@ -94,7 +94,7 @@ def all_gather_single(
 ) -> Any:
     """Every rank's `input_tensor`, joined along the first axis or in the shape of the output."""
     comm = communicator(group, "all_gather_single")
-    return comm and spreading.all_gather_single(comm, output_tensor, input_tensor, async_op)
+    return comm and fixed_size.all_gather_single(comm, output_tensor, input_tensor, async_op)
 
 
 def gather(
@@ -107,7 +107,7 @@ def gather(
 ) -> Any:
     """A list of every rank's `tensor` on `dst` (by default 0), and None elsewhere."""
     comm = communicator(group, "gather")
-    return comm and routing.gather(
+    return comm and variable_size.gather(
         comm, tensor, gather_list, member(group, "dst", dst, group_dst, default=0), async_op
     )
 
@@ -122,7 +122,7 @@ def scatter(
 ) -> Any:
     """`scatter_list[rank]` of rank `src` (by default 0)."""
     comm = communicator(group, "scatter")
-    return comm and routing.scatter(
+    return comm and variable_size.scatter(
         comm, tensor, scatter_list, member(group, "src", src, group_src, default=0), async_op
     )
 
@@ -132,7 +132,7 @@ def all_to_all(
 ) -> Any:
     """A list of every rank's `input_tensor_list[rank]`. Their shapes may differ."""
     comm = communicator(group, "all_to_all")
-    return comm and routing.all_to_all(comm, output_tensor_list, input_tensor_list, async_op)
+    return comm and variable_size.all_to_all(comm, output_tensor_list, input_tensor_list, async_op)
 
 
 def all_to_all_single(
@@ -145,7 +145,7 @@ def all_to_all_single(
 ) -> Any:
     """Every rank's rows for this one, joined. Without split sizes, the rows divide evenly."""
     comm = communicator(group, "all_to_all_single")
-    return comm and spreading.all_to_all_single(
+    return comm and fixed_size.all_to_all_single(
         comm, output, input, output_split_sizes, input_split_sizes, async_op
     )
 
@@ -158,7 +158,7 @@ def barrier(
 ) -> Any:
     """Waits for all ranks. It runs on no device, so `device_ids` changes nothing."""
     comm = communicator(group, "barrier")
-    return comm and spreading.barrier(
+    return comm and fixed_size.barrier(
         comm, async_op, None if timeout is None else as_seconds(timeout)
     )
 

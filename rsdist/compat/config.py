@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from rsdist import identity as identities
-from rsdist.compat.names import Backend
+from rsdist.engine.names import Backend
 from rsdist.timeouts import as_seconds
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from rsdist.compat import world
 from rsdist.compat.config import DistributedConfig
-from rsdist.compat.names import Backend
-from rsdist.compat.operations import spreading
-from rsdist.compat.parcel import Parcel
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine.names import Backend
+from rsdist.engine.operations import fixed_size
+from rsdist.engine.packed_tree import PackedTree
 from rsdist.errors import NotInitializedError
 from rsdist.timeouts import as_seconds
 
@@ -73,7 +73,7 @@ class DistributedBackend:
     def broadcast(self, tensor: Any, src: int) -> Any:
         """The `tensor` of rank `src`."""
         comm = self._group("broadcast")._comm
-        return spreading.broadcast(comm, _copy(tensor, "broadcast"), src, async_op=False)
+        return fixed_size.broadcast(comm, _copy(tensor, "broadcast"), src, async_op=False)
 
     def _group(self, what: str) -> ProcessGroup:
         if self._owned is None or not self.is_initialized():
@@ -84,5 +84,7 @@ class DistributedBackend:
 
 
 def _copy(tree: Any, what: str) -> Any:
-    parcel = Parcel(tree, f"{what}: tensor")
-    return parcel.rebuild([leaf.like(leaf.read(None).copy(), leaf.shape) for leaf in parcel.leaves])
+    packed_tree = PackedTree(tree, f"{what}: tensor")
+    return packed_tree.rebuild(
+        [leaf.like(leaf.read(None).copy(), leaf.shape) for leaf in packed_tree.leaves]
+    )

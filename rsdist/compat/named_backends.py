@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from rsdist.collectives.ops import ReduceOp
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.names import Backend, GlooTransport, over_transport
-from rsdist.compat.operations import reducing, routing, spreading
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.names import Backend, GlooTransport, over_transport
+from rsdist.engine.operations import fixed_size, reducing, variable_size
 
 
 class _GroupBackend:
@@ -21,8 +21,8 @@ class _GroupBackend:
     def __init__(self, group: ProcessGroup) -> None:
         self.process_group = group
         own = group.backend == self._name
-        self._choice = group._choice if own else group._choice._replace(name=self._name.value)
-        group._require(self._choice)
+        self._config = group._config if own else group._config._replace(name=self._name.value)
+        group._require(self._config)
 
     def all_reduce(self, tensor: Any, op: Any = ReduceOp.SUM) -> Any:
         """The reduction over all ranks."""
@@ -34,28 +34,28 @@ class _GroupBackend:
 
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
         """The root's `tensor`."""
-        return spreading.broadcast(self._comm, tensor, root, async_op=False)
+        return fixed_size.broadcast(self._comm, tensor, root, async_op=False)
 
     def all_gather(self, tensor: Any) -> list[Any]:
         """Every rank's `tensor`."""
-        return routing.all_gather(self._comm, None, tensor, async_op=False)
+        return variable_size.all_gather(self._comm, None, tensor, async_op=False)
 
     def gather(self, tensor: Any, root: int = 0) -> list[Any]:
         """Every rank's `tensor` on `root`, and an empty list elsewhere."""
-        return routing.gather(self._comm, tensor, None, root, async_op=False) or []
+        return variable_size.gather(self._comm, tensor, None, root, async_op=False) or []
 
     def scatter(self, tensors: Any, root: int = 0) -> Any:
         """This rank's entry of the root's list. The other ranks' lists do not matter."""
         if root == self.process_group.rank and not tensors:
             raise ValueError("scatter: the root's list is empty. Pass an array for each rank.")
-        return routing.scatter(self._comm, None, tensors, root, async_op=False)
+        return variable_size.scatter(self._comm, None, tensors, root, async_op=False)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.process_group!r})"
 
     @property
     def _comm(self) -> Communicator:
-        return self.process_group._connect().communicator(self._choice)
+        return self.process_group._connect().communicator(self._config)
 
 
 class NCCLBackend(_GroupBackend):
@@ -83,8 +83,8 @@ class GlooBackend(_GroupBackend):
 
     def __init__(self, group: ProcessGroup, transport: GlooTransport | str | None = None) -> None:
         super().__init__(group)
-        base = group._choice if group.backend == Backend.SHM else self._choice
-        self._choice = over_transport(base, transport)
+        base = group._config if group.backend == Backend.SHM else self._config
+        self._config = over_transport(base, transport)
 
 
 class BackendFactory:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from rsdist.backends.choice import PROGRAMS_KEPT, Choice
+from rsdist.backends.config import PROGRAMS_KEPT, BackendConfig
 from rsdist.collectives.ops import ReduceOp
-from rsdist.compat.names import GlooTransport, over_transport
 from rsdist.control import address as addresses
+from rsdist.engine.names import GlooTransport, over_transport
 from rsdist.timeouts import DEFAULT_TIMEOUT, as_seconds
 
 
@@ -69,10 +69,10 @@ def seconds(
     return as_seconds(timeout, as_seconds(options.timeout if options else None, default))
 
 
-def apply(options: Options | None, name: str) -> Choice:
+def apply(options: Options | None, name: str) -> BackendConfig:
     """The backend `name`, as the options change it."""
     if options is None:
-        return Choice(name)
+        return BackendConfig(name)
     if not isinstance(options, Options):
         raise TypeError(f"The options must be a ProcessGroupGloo.Options, not {options!r}.")
     for attribute in ("threads", "cacheNumAlgorithmEntries"):
@@ -84,5 +84,5 @@ def apply(options: Options | None, name: str) -> Choice:
         raise ValueError(f"Options.transport is for the gloo backend, and this is {name}.")
     address = options.devices[0].address if options.devices else None
     return over_transport(
-        Choice(name, address, options.cacheNumAlgorithmEntries), options.transport
+        BackendConfig(name, address, options.cacheNumAlgorithmEntries), options.transport
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from rsdist.compat.addressing import communicator, member
 from rsdist.compat.collectives import Group
-from rsdist.compat.operations import objects
+from rsdist.engine.operations import objects
 
 
 def all_gather_object(object_list: list[Any] | None, obj: Any, group: Group = None) -> Any:

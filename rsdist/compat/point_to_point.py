@@ -6,8 +6,8 @@ from typing import Any
 
 from rsdist.compat.addressing import communicator, member
 from rsdist.compat.collectives import Group
-from rsdist.compat.operations import messages
-from rsdist.compat.work import Work
+from rsdist.engine.operations import messages
+from rsdist.engine.work import Work
 
 
 def send(

@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from rsdist import identity as identities
-from rsdist.backends.choice import Choice, require
+from rsdist.backends.config import BackendConfig, require
 from rsdist.collectives.ops import ReduceOp
-from rsdist.compat import names
-from rsdist.compat.communicator import Communicator
 from rsdist.compat.config import DistributedConfig
-from rsdist.compat.connection import Connection
-from rsdist.compat.names import Backend
-from rsdist.compat.operations import lists, messages, reducing, routing, spreading
 from rsdist.compat.options import AllreduceOptions, BroadcastOptions
-from rsdist.compat.work import Work
+from rsdist.engine import names
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.group import Connection
+from rsdist.engine.names import Backend
+from rsdist.engine.operations import fixed_size, lists, messages, reducing, variable_size
+from rsdist.engine.work import Work
 from rsdist.runtime import job as jobs
 from rsdist.timeouts import DEFAULT_TIMEOUT
 
@@ -55,7 +55,7 @@ class ProcessGroup:
         self.rank, self.world_size = _Rank(config.rank), config.world_size
         self.backend = names.resolve(backend)
         self.group_desc: str | None = None
-        self._choice, self._timeout = Choice(self.backend.value), DEFAULT_TIMEOUT
+        self._config, self._timeout = BackendConfig(self.backend.value), DEFAULT_TIMEOUT
         self._connection: Connection | None = None
         self._running: Communicator | None = None
 
@@ -85,31 +85,31 @@ class ProcessGroup:
 
     def all_gather(self, tensor_list: Any, tensor: Any, async_op: bool = False) -> Any:
         """A list of every rank's `tensor`."""
-        return routing.all_gather(self._comm, tensor_list, tensor, async_op)
+        return variable_size.all_gather(self._comm, tensor_list, tensor, async_op)
 
     def all_gather_single(
         self, output_tensor: Any, input_tensor: Any, async_op: bool = False
     ) -> Any:
         """Every rank's `input_tensor`, joined."""
-        return spreading.all_gather_single(self._comm, output_tensor, input_tensor, async_op)
+        return fixed_size.all_gather_single(self._comm, output_tensor, input_tensor, async_op)
 
     def gather(
         self, tensor: Any, gather_list: Any = None, dst: int = 0, async_op: bool = False
     ) -> Any:
         """A list of every rank's `tensor` on `dst`, and None elsewhere."""
-        return routing.gather(self._comm, tensor, gather_list, dst, async_op)
+        return variable_size.gather(self._comm, tensor, gather_list, dst, async_op)
 
     def scatter(
         self, tensor: Any, scatter_list: Any = None, src: int = 0, async_op: bool = False
     ) -> Any:
         """`scatter_list[rank]` of rank `src`."""
-        return routing.scatter(self._comm, tensor, scatter_list, src, async_op)
+        return variable_size.scatter(self._comm, tensor, scatter_list, src, async_op)
 
     def all_to_all(
         self, output_tensor_list: Any, input_tensor_list: Any, async_op: bool = False
     ) -> Any:
         """A list of every rank's `input_tensor_list[rank]`."""
-        return routing.all_to_all(self._comm, output_tensor_list, input_tensor_list, async_op)
+        return variable_size.all_to_all(self._comm, output_tensor_list, input_tensor_list, async_op)
 
     def all_to_all_single(
         self,
@@ -120,7 +120,7 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Every rank's rows for this one, joined."""
-        return spreading.all_to_all_single(
+        return fixed_size.all_to_all_single(
             self._comm, output, input, output_split_sizes, input_split_sizes, async_op
         )
 
@@ -172,13 +172,13 @@ class ProcessGroup:
         if isinstance(tensor, list):
             work = lists.broadcast(self._comm, tensor, options.rootRank, options.rootTensor)
         else:
-            work = spreading.broadcast(self._comm, tensor, options.rootRank, async_op=True)
+            work = fixed_size.broadcast(self._comm, tensor, options.rootRank, async_op=True)
         work.wait()
         return work
 
     def barrier(self) -> Work:
         """Waits for all ranks, and returns a finished `Work`."""
-        work = spreading.barrier(self._comm, async_op=True)
+        work = fixed_size.barrier(self._comm, async_op=True)
         work.wait()
         return work
 
@@ -191,8 +191,8 @@ class ProcessGroup:
     @property
     def _comm(self) -> Communicator:
         if self._running is None:
-            self._require(self._choice)
-            self._running = self._connect().communicator(self._choice)
+            self._require(self._config)
+            self._running = self._connect().communicator(self._config)
         return self._running
 
     @property
@@ -200,27 +200,31 @@ class ProcessGroup:
         """The members, as ranks of the job."""
         return list(self._connection.members if self._connection else range(self.world_size))
 
-    def _require(self, choice: Choice) -> None:
+    def _require(self, backend_config: BackendConfig) -> None:
         """Raises, without waiting for a peer, if the backend cannot run."""
         size = self._connection.job.peers.size if self._connection else self.world_size
-        require(choice.name, self._ranks[self.rank], size)
+        require(backend_config.name, self._ranks[self.rank], size)
 
-    def _start(self, connection: Connection, choice: Choice) -> None:
+    def _start(self, connection: Connection, backend_config: BackendConfig) -> None:
         """Connects now, among ranks that are already settled."""
-        self._connection, self._choice, self._timeout = connection, choice, connection.timeout
+        self._connection, self._config, self._timeout = (
+            connection,
+            backend_config,
+            connection.timeout,
+        )
         try:
-            self._running = connection.communicator(choice)
+            self._running = connection.communicator(backend_config)
         except BaseException:
             connection.close()
             raise
 
     def _subgroup(
-        self, ranks: list[int], backend: Backend, choice: Choice, timeout: float
+        self, ranks: list[int], backend: Backend, backend_config: BackendConfig, timeout: float
     ) -> "ProcessGroup":
         """A new group of these ranks of the job. All of them call this, and only they."""
         job = self._connect().job
         group = ProcessGroup(ranks.index(job.peers.rank), len(ranks), backend)
-        group._start(Connection(job, ranks, timeout), choice)
+        group._start(Connection(job, ranks, timeout), backend_config)
         return group
 
     def _connect(self) -> Connection:

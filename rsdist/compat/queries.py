@@ -6,8 +6,8 @@ from typing import Any
 from rsdist import identity as identities
 from rsdist.backends.xla import gpus
 from rsdist.compat import world
-from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup, unwrap
+from rsdist.engine.names import Backend
 
 
 def get_rank(group: Any = None) -> int:

@@ -4,9 +4,9 @@ from datetime import timedelta
 from typing import Any
 
 from rsdist.compat import options as option_records
-from rsdist.compat.connection import Connection
-from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine.group import Connection
+from rsdist.engine.names import Backend
 from rsdist.identity import Identity
 from rsdist.runtime.job import Job
 from rsdist.stores import as_store
@@ -22,12 +22,12 @@ class _StoreGroup(ProcessGroup):
         options: option_records.Options | None,
     ) -> None:
         super().__init__(rank, size, backend)
-        choice = option_records.apply(options, backend.value)
-        self._require(choice)
+        backend_config = option_records.apply(options, backend.value)
+        self._require(backend_config)
         timeout = option_records.seconds(options)
         identity = Identity(int(self.rank), self.world_size, None, None)
-        job = Job(identity, timeout, store=as_store(store), address=choice.address)
-        self._start(Connection(job, range(size), timeout, owns_job=True), choice)
+        job = Job(identity, timeout, store=as_store(store), address=backend_config.address)
+        self._start(Connection(job, range(size), timeout, owns_job=True), backend_config)
 
 
 class ProcessGroupGloo(_StoreGroup):

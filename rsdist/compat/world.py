@@ -8,13 +8,14 @@ from datetime import timedelta
 from typing import Any, ParamSpec
 
 from rsdist import identity as identities
-from rsdist.backends.choice import Choice, agree, require
+from rsdist.backends.config import BackendConfig, agree, require
 from rsdist.backends.xla import gpus
-from rsdist.compat import names, options, torch_link
+from rsdist.compat import options, torch_link
 from rsdist.compat.config import DistributedConfig
-from rsdist.compat.connection import Connection
-from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine import names
+from rsdist.engine.group import Connection
+from rsdist.engine.names import Backend
 from rsdist.errors import NotInitializedError
 from rsdist.runtime import job as jobs
 from rsdist.stores import PrefixStore, as_store
@@ -99,14 +100,16 @@ def init_process_group(
     if store is not None and init_method is not None:
         raise ValueError("init_process_group takes an init_method or a store, not both.")
     backend, identity, gpu = names.resolve(backend), _identity(rank, world_size), _gpu(device_id)
-    choice = options.apply(pg_options, backend.value)
+    backend_config = options.apply(pg_options, backend.value)
     seconds = options.seconds(pg_options, timeout)
-    require(choice.name, identity.rank, identity.world_size)
+    require(backend_config.name, identity.rank, identity.world_size)
 
     world = ProcessGroup(identity.rank, identity.world_size, backend)
     if (job := jobs.current()) is None:
         meeting = None if store is None else PrefixStore(group_name, as_store(store))
-        job = jobs.make_current(jobs.Job(identity, seconds, init_method, meeting, choice.address))
+        job = jobs.make_current(
+            jobs.Job(identity, seconds, init_method, meeting, backend_config.address)
+        )
         connection = Connection(job, job.peers.members, seconds, owns_job=True)
     elif (job.peers.rank, job.peers.size) == (identity.rank, identity.world_size):
         connection = Connection(job, job.peers.members, seconds)
@@ -118,13 +121,13 @@ def init_process_group(
     try:
         # Before JAX, which only some backends start: ranks that disagree would wait in vain.
         job.peers.calls, job.peers.timeout = job.peers.calls + 1, seconds
-        agree(job.peers, choice)
+        agree(job.peers, backend_config)
         if "torch" in sys.modules:
             gpus.leave_memory_to_others()
         job.share_gpus(gpu)
         if backend not in (Backend.SHM, Backend.MPI):
-            job.span_jax(shared_memory=choice.name == "gloo")
-        world._start(connection, choice)
+            job.span_jax(shared_memory=backend_config.name == "gloo")
+        world._start(connection, backend_config)
         job.groups.append(_forget_world)
         group.WORLD = world
         torch_link.attach(world)
@@ -170,12 +173,16 @@ def new_group(
         )
     name = world.backend if backend is None else Backend(backend)
     inherits = name == world.backend and pg_options is None
-    choice: Choice = world._choice if inherits else options.apply(pg_options, name.value)
-    world._require(choice)
+    backend_config: BackendConfig = (
+        world._config if inherits else options.apply(pg_options, name.value)
+    )
+    world._require(backend_config)
     seconds = options.seconds(pg_options, timeout, world._timeout)
     if world.rank not in members:
         return NON_GROUP_MEMBER
-    subgroup = world._subgroup(sorted(members) if sort_ranks else members, name, choice, seconds)
+    subgroup = world._subgroup(
+        sorted(members) if sort_ranks else members, name, backend_config, seconds
+    )
     subgroup.group_desc = group_desc
     _subgroups.append(subgroup)
     return subgroup

@@ -1,4 +1,4 @@
-"""A group's view of the mesh: its members, how far each has come, and whether it has failed."""
+"""A group's view of the control channel: its members, how far each has come, and whether it has failed."""
 
 import contextlib
 import itertools
@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rsdist.control.mesh import TICK, Handler, Mesh
-from rsdist.control.vigil import ANSWER_TIME, Vigil
+from rsdist.control.channel import TICK, ControlChannel, Handler
+from rsdist.control.deadline import ANSWER_TIME, Deadline
 from rsdist.errors import (
     BackendUnavailableError,
     DistError,
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
 
 
 class Peers:
-    """Messages among some ranks of a mesh, numbered from 0. Errors use the mesh's numbers.
+    """Messages among some ranks of a control channel, numbered from 0. Errors use the control channel's numbers.
 
     Attributes:
         calls: How many collectives this rank has entered.
@@ -39,10 +39,12 @@ class Peers:
         waits_until: Until when this rank says that it is waiting for others itself.
     """
 
-    def __init__(self, mesh: Mesh, name: str, members: Sequence[int], timeout: float) -> None:
-        self.mesh, self.name, self.members, self.timeout = mesh, name, tuple(members), timeout
+    def __init__(
+        self, control: ControlChannel, name: str, members: Sequence[int], timeout: float
+    ) -> None:
+        self.control, self.name, self.members, self.timeout = control, name, tuple(members), timeout
         self._index = {member: index for index, member in enumerate(members)}
-        self.rank, self.size = self._index[mesh.rank], len(members)
+        self.rank, self.size = self._index[control.rank], len(members)
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.calls = 0
         self.site: str | None = None
@@ -57,25 +59,25 @@ class Peers:
         self.answer("progress", lambda: Progress(self.calls, time.monotonic() < self.waits_until))
 
     def post(self, ranks: Iterable[int], topic: str, body: Any = None) -> None:
-        self.mesh.post([self.members[rank] for rank in ranks], self._prefix + topic, body)
+        self.control.post([self.members[rank] for rank in ranks], self._prefix + topic, body)
 
     def subscribe(self, topic: str, handler: Handler) -> None:
-        self.mesh.subscribe(
+        self.control.subscribe(
             self._prefix + topic, lambda sender, body: handler(self._index[sender], body)
         )
 
-    def take(self, ranks: Sequence[int], topic: str, vigil: Vigil) -> dict[int, Any]:
+    def take(self, ranks: Sequence[int], topic: str, deadline: Deadline) -> dict[int, Any]:
         """Waits for the next message of each rank."""
         bodies = self._collect(ranks, topic, TICK)
         while missing := [rank for rank in ranks if rank not in bodies]:
-            vigil.check(missing)
+            deadline.check(missing)
             bodies |= self._collect(missing, topic, TICK)
         return bodies
 
     def exchange(self, what: str, body: Any = None, topic: str = "exchange") -> list[Any]:
         """Every member's `body`, in rank order. `what` names the operation in errors."""
         self.post(range(self.size), topic, body)
-        bodies = self.take(range(self.size), topic, Vigil(self, what))
+        bodies = self.take(range(self.size), topic, Deadline(self, what))
         return [bodies[rank] for rank in range(self.size)]
 
     def answer(self, topic: str, reply: Callable[[], Any]) -> None:
@@ -100,7 +102,7 @@ class Peers:
         """Ends the group, and tells the others, so that all blame the same ranks."""
         if self.failure is None:
             self.failure = type(error)(str(error), error.ranks)
-            self.mesh.troubled = True
+            self.control.troubled = True
             self.post(self.others, "failure", [type(error).__name__, str(error), error.ranks])
 
     def abandon(self, what: str, cause: BaseException) -> None:
@@ -126,13 +128,13 @@ class Peers:
             )
 
     def close(self) -> None:
-        if not self.mesh.inherited:
+        if not self.control.inherited:
             self.post(self.others, "leaving", self.calls)
-            self.mesh.forget(self._prefix)
+            self.control.forget(self._prefix)
 
     def _collect(self, ranks: Sequence[int], topic: str, patience: float) -> dict[int, Any]:
         senders = [self.members[rank] for rank in ranks]
-        bodies = self.mesh.collect(senders, self._prefix + topic, patience)
+        bodies = self.control.collect(senders, self._prefix + topic, patience)
         return {self._index[sender]: body for sender, body in bodies.items()}
 
     def _note_leaving(self, rank: int, calls: int) -> None:
@@ -140,7 +142,7 @@ class Peers:
 
     def _adopt_failure(self, sender: int, body: Any) -> None:
         kind, message, ranks = body
-        if self.mesh.rank in ranks and kind != MismatchError.__name__:
+        if self.control.rank in ranks and kind != MismatchError.__name__:
             message = f"on rank {self.members[sender]}, {message}"
-        self.mesh.troubled = True
+        self.control.troubled = True
         self.failure = self.failure or _FAILURES.get(kind, DistError)(message, ranks)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from rsdist.control.mesh import TICK
-from rsdist.control.vigil import Vigil
+from rsdist.control.channel import TICK
+from rsdist.control.deadline import Deadline
 
 T = TypeVar("T")
 
@@ -39,14 +39,14 @@ class Worker:
         self.submit(attempt)
         return outcome
 
-    def run(self, task: Callable[[], T], vigil: Vigil) -> T:
-        """Runs a task that may block beyond reach, and waits for it while `vigil` allows."""
+    def run(self, task: Callable[[], T], deadline: Deadline) -> T:
+        """Runs a task that may block beyond reach, and waits for it while `deadline` allows."""
         outcome = self.start(task)
         while True:
             try:
                 outcome.exception(TICK)
             except TimeoutError:
-                vigil.check()
+                deadline.check()
             else:
                 return outcome.result()
 

@@ -121,8 +121,8 @@ class Supervisor:
         self._shares = cores.shares(len(layout.ranks))
 
     def __enter__(self) -> Self:
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("janitor.py"), self._mark],
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("reaper.py"), self._mark],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -137,7 +137,7 @@ class Supervisor:
             for process in self._running.values():
                 cleanup.callback(process.wait)
                 cleanup.callback(process.kill)
-            self._janitor.communicate(b"\n")
+            self._reaper.communicate(b"\n")
 
     def start(
         self,
@@ -162,10 +162,10 @@ class Supervisor:
                 pass_fds=pass_fds,
                 start_new_session=True,
             )
-        assert process.stdout and process.stderr and self._janitor.stdin
+        assert process.stdout and process.stderr and self._reaper.stdin
         self.relay.add(process.stdout, rank, "stdout")
         self._errors[rank] = self.relay.add(process.stderr, rank, "stderr")
-        self._janitor.stdin.write(b"%d\n" % process.pid)
+        self._reaper.stdin.write(b"%d\n" % process.pid)
 
     def step(self) -> bool:
         """Attends to the ranks for a moment, and says whether any still runs."""

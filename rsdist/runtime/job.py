@@ -11,7 +11,7 @@ from typing import Any
 from rsdist import identity as identities
 from rsdist.backends.xla.gpu_share import GpuShare
 from rsdist.control import address as addresses
-from rsdist.control import roll_call
+from rsdist.control import bootstrap
 from rsdist.control.peers import Peers
 from rsdist.errors import BackendUnavailableError
 from rsdist.identity import Identity
@@ -60,9 +60,9 @@ class Job:
             else:
                 master = store.host
             self.store = store
-            seat = roll_call.Seat(identity.rank, identity.world_size, timeout, master, address)
-            self.peers = roll_call.connect(store, seat)
-            cleanup.callback(self.peers.mesh.close)
+            info = bootstrap.RankInfo(identity.rank, identity.world_size, timeout, master, address)
+            self.peers = bootstrap.connect(store, info)
+            cleanup.callback(self.peers.control.close)
             cleanup.callback(self.peers.close)
             with self.peers.abandoning("start-up"):
                 self.identity = self._locate(identity)
@@ -74,7 +74,7 @@ class Job:
         """Peers for a new group. Its members must ask for theirs of one kind in the same order."""
         name = f"{kind} {hash(tuple(members)):x}"
         self._views[name] += 1
-        return Peers(self.peers.mesh, f"{name} {self._views[name]}", members, timeout)
+        return Peers(self.peers.control, f"{name} {self._views[name]}", members, timeout)
 
     def share_gpus(self, gpu: int | None = None) -> None:
         """Takes `gpu` or an even share, unless this rank has its GPUs. All ranks call this."""
@@ -104,7 +104,7 @@ class Job:
         if _current is self:
             _current = None
             identities.set_current(None)
-        if self.peers.mesh.inherited:
+        if self.peers.control.inherited:
             return
         with self._cleanup:
             while self.groups:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from rsdist.control.vigil import logger, name_ranks, warning_time
+from rsdist.control.deadline import logger, name_ranks, warning_time
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.identity import Identity, integer_variable, under_rsdist
 from rsdist.runtime import places

@@ -80,7 +80,7 @@ def _verdict(current: job.Job, error: Exception) -> DistError | None:
 
 
 def _dead(peers: Peers) -> dict[int, str]:
-    lost = tuple(peers.mesh.lost)
+    lost = tuple(peers.control.lost)
     return {rank: f"rank {rank} died" for rank in lost if rank not in peers.left}
 
 

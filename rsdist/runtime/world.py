@@ -33,7 +33,7 @@ class JaxWorld:
             # Not inside `jax.devices`, whose lock a wait for a dead rank would never release.
             self.cpu = cpu = joined.attempt(
                 lambda: _jax_private.default_cpu_client(
-                    _jax_private.gloo_collectives(joined.client, peers.mesh.address)
+                    _jax_private.gloo_collectives(joined.client, peers.control.address)
                 )
             )
             _make_cpu_with(lambda: cpu)

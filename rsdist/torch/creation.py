@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 
 from rsdist import identity as identities
-from rsdist.backends.choice import Choice, require
+from rsdist.backends.config import BackendConfig, require
 from rsdist.backends.xla import gpus
 from rsdist.compat import options
-from rsdist.compat.connection import Connection
-from rsdist.compat.names import Backend
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine.group import Connection
+from rsdist.engine.names import Backend
 from rsdist.runtime import job as jobs
 from rsdist.stores import as_store
 from rsdist.timeouts import as_seconds
@@ -31,11 +31,11 @@ def create_group(request: Any, pg_options: Any) -> TorchGroup:
     timeout, world = as_seconds(request.timeout), dist.group.WORLD
     if isinstance(world, TorchGroup):
         parent = world._rsdist_group
-        inherited = parent.backend, parent._choice
-        backend, choice = inherited if pg_options is None else _read(pg_options)
-        parent._require(choice)
+        inherited = parent.backend, parent._config
+        backend, backend_config = inherited if pg_options is None else _read(pg_options)
+        parent._require(backend_config)
         ranks = list(request.global_ranks_in_group)
-        group = TorchGroup(parent._subgroup(ranks, backend, choice, timeout), owned=True)
+        group = TorchGroup(parent._subgroup(ranks, backend, backend_config, timeout), owned=True)
         if world._on_gpus is not None:
             group.start_nccl()
         return group
@@ -48,27 +48,29 @@ def create_group(request: Any, pg_options: Any) -> TorchGroup:
     return group
 
 
-def _read(pg_options: Any) -> tuple[Backend, Choice]:
+def _read(pg_options: Any) -> tuple[Backend, BackendConfig]:
     if isinstance(pg_options, str):
-        return (backend := Backend(pg_options)), Choice(backend.value)
+        return (backend := Backend(pg_options)), BackendConfig(backend.value)
     return Backend.GLOO, options.apply(pg_options, Backend.GLOO.value)
 
 
 def _connect(
-    request: Any, backend: Backend, choice: Choice, timeout: float, is_default: bool
+    request: Any, backend: Backend, backend_config: BackendConfig, timeout: float, is_default: bool
 ) -> ProcessGroup:
     """torch's default group is also the process's job, which the sampler and `watchdog` ask."""
     rank, size = request.group_rank, request.group_size
-    require(choice.name, rank, size)
+    require(backend_config.name, rank, size)
     job = jobs.current() if is_default else None
     owns_job = job is None or (job.peers.rank, job.peers.size) != (rank, size)
     if job is None or owns_job:
         identity = jobs.placed(identities.current(), rank, size)
-        job = jobs.Job(identity, timeout, store=as_store(request.store), address=choice.address)
+        job = jobs.Job(
+            identity, timeout, store=as_store(request.store), address=backend_config.address
+        )
         if is_default and jobs.current() is None:
             jobs.make_current(job)
     group = ProcessGroup(rank, size, backend)
-    group._start(Connection(job, range(size), timeout, owns_job), choice)
+    group._start(Connection(job, range(size), timeout, owns_job), backend_config)
     return group
 
 

@@ -13,8 +13,8 @@ from rsdist.compat import torch_link, world
 from rsdist.compat.ddp import agreement
 from rsdist.compat.ddp.averaging import Averager
 from rsdist.compat.ddp.base import DEFAULT_BUCKET_MB, DistributedDataParallel, Settings
-from rsdist.compat.operations import spreading
 from rsdist.compat.process_group import ProcessGroup, unwrap
+from rsdist.engine.operations import fixed_size
 from rsdist.errors import NotInitializedError
 from rsdist.torch import link
 
@@ -106,7 +106,7 @@ class TorchDDP(_Torchs, _EndOfChain, DistributedDataParallel):
         parameters, trained = self._shared(self.module.named_parameters()), self._trained()
         buffers = self._shared(self.module.named_buffers() if self.broadcast_buffers else ())
         agreement.check_models(group, parameters, buffers, frozen=parameters.keys() - trained)
-        spreading.broadcast(group._comm, [*parameters.values(), *buffers.values()], 0, False)
+        fixed_size.broadcast(group._comm, [*parameters.values(), *buffers.values()], 0, False)
 
     def _check_gradients(self, joined: bool = False) -> None:
         self.process_group._callbacks.drain()

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsdist.backends.choice import Choice
+from rsdist.backends.config import BackendConfig
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.collectives.ops import ReduceOp
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.operations import messages, reducing, routing, spreading
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.compat.work import Work
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.operations import fixed_size, messages, reducing, variable_size
+from rsdist.engine.work import Work
 from rsdist.errors import BackendUnavailableError, MismatchError
 from rsdist.launch import cores
 from rsdist.torch.work import Callbacks, TorchWork, in_callback
@@ -50,7 +50,7 @@ class TorchGroup(dist.ProcessGroup):
     def start_nccl(self) -> None:
         """Gives CUDA tensors a backend of their own. Host tensors need no GPU, so errors wait."""
         try:
-            self._on_gpus = self._rsdist_group._connect().communicator(Choice("nccl"))
+            self._on_gpus = self._rsdist_group._connect().communicator(BackendConfig("nccl"))
         except BackendUnavailableError as error:
             self._on_gpus = error
 
@@ -71,36 +71,36 @@ class TorchGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Any, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
-        return self._run(spreading.broadcast, [tensor], opts, tensor, _root(opts))
+        return self._run(fixed_size.broadcast, [tensor], opts, tensor, _root(opts))
 
     def allgather(self, output_lists: Any, tensors: Any, opts: Any = None) -> TorchWork:
         outputs = _only(output_lists) if isinstance(tensors, list) else output_lists
-        return self._run(routing.all_gather, outputs, opts, list(outputs), _only(tensors))
+        return self._run(variable_size.all_gather, outputs, opts, list(outputs), _only(tensors))
 
     def allgather_coalesced(
         self, output_lists: list[Tensors], tensors: Tensors, opts: Any = None
     ) -> TorchWork:
         outputs = [tensor for of_rank in output_lists for tensor in of_rank]
-        return self._run(routing.all_gather, outputs, opts, list(output_lists), tensors)
+        return self._run(variable_size.all_gather, outputs, opts, list(output_lists), tensors)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
-        return self._run(spreading.all_gather_single, [output], opts, output, input)
+        return self._run(fixed_size.all_gather_single, [output], opts, output, input)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> TorchWork:
-        return self._run(spreading.all_gather_single, outputs, opts, outputs, inputs)
+        return self._run(fixed_size.all_gather_single, outputs, opts, outputs, inputs)
 
     def gather(self, output_lists: Any, tensors: Any, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         outputs = _only(output_lists) if output_lists and tensor is not tensors else output_lists
         arguments = tensor, list(outputs), _root(opts)
-        return self._run(routing.gather, outputs or [tensor], opts, *arguments)
+        return self._run(variable_size.gather, outputs or [tensor], opts, *arguments)
 
     def scatter(self, tensors: Any, input_lists: Any, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         inputs = _only(input_lists) if input_lists and tensor is not tensors else input_lists
-        return self._run(routing.scatter, [tensor], opts, tensor, inputs, _root(opts))
+        return self._run(variable_size.scatter, [tensor], opts, tensor, inputs, _root(opts))
 
     def reduce_scatter(self, tensors: Any, input_lists: Any, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
@@ -116,13 +116,13 @@ class TorchGroup(dist.ProcessGroup):
         return self._run(reducing.reduce_scatter_single, outputs, opts, outputs, inputs, _op(opts))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        return self._run(routing.all_to_all, outputs, opts, list(outputs), inputs)
+        return self._run(variable_size.all_to_all, outputs, opts, list(outputs), inputs)
 
     def all_to_all_single(
         self, output: Any, input: Any, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> TorchWork:
         arguments = output, input, output_rows, input_rows
-        return self._run(spreading.all_to_all_single, [output], opts, *arguments)
+        return self._run(fixed_size.all_to_all_single, [output], opts, *arguments)
 
     # The names that torch used before 2.13.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
@@ -132,7 +132,7 @@ class TorchGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> TorchWork:
         seconds = getattr(opts, "timeout", opts).total_seconds() if opts else 0
-        barrier = functools.partial(spreading.barrier, timeout=max(seconds, 0))
+        barrier = functools.partial(fixed_size.barrier, timeout=max(seconds, 0))
         return self._run(barrier, [], opts)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> TorchWork:
@@ -220,7 +220,9 @@ class TorchGroup(dist.ProcessGroup):
         mine = tensor.detach().coalesce()
         shape = torch.empty(0, *tensor.shape, device=tensor.device)
         entries = mine.indices(), mine.values(), shape
-        everyone = routing.all_gather(self._comm([tensor]), None, entries, False, "all_reduce")
+        everyone = variable_size.all_gather(
+            self._comm([tensor]), None, entries, False, "all_reduce"
+        )
         indices, values, shapes = zip(*everyone, strict=True)
         if len({other.shape for other in shapes}) > 1:
             listing = [list(other.shape[1:]) for other in shapes]

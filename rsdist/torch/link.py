@@ -18,7 +18,9 @@ def attach(world: ProcessGroup) -> None:
         return
     job = world._connect().job
     # The store may have served earlier jobs, and the job earlier worlds.
-    name = hashlib.sha256(f"{job.peers.mesh.token} {world._comm.peers.name}".encode()).hexdigest()
+    name = hashlib.sha256(
+        f"{job.peers.control.token} {world._comm.peers.name}".encode()
+    ).hexdigest()
     store = _SharedStore(PrefixStore(f"rsdist/torch/{name}", job.store))
     excepthook = sys.excepthook
     dist.init_process_group(

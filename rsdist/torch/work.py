@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsdist.compat.work import Work
+from rsdist.engine.work import Work
 
 _thread = threading.local()
 

@@ -8,7 +8,7 @@ import threading
 
 import jax
 
-from rsdist.backends import choice
+from rsdist.backends import config
 from rsdist.backends.xla.device import DeviceBackend
 
 _running = threading.Lock()
@@ -16,12 +16,12 @@ _running = threading.Lock()
 
 def stand_in_for_nccl():
     """Makes this process's groups of the returned backend name use the CPU devices that way."""
-    start = choice.start
+    start = config.start
 
     def start_instead(peers, chosen):
         return _Exclusive(peers, "cpu", 128) if chosen.name == "tcp" else start(peers, chosen)
 
-    choice.start = start_instead
+    config.start = start_instead
     jax.monitoring.register_event_duration_secs_listener(_wait_for_the_device)
     return "tcp"
 

@@ -76,7 +76,7 @@ def groups_without_a_global_init(path, port):
     )
     for group in (first, second):
         use_c10d_methods(group)
-    assert first._comm.peers.mesh.address == "127.0.0.7"
+    assert first._comm.peers.control.address == "127.0.0.7"
     assert first._comm.backend._program.cache_info().currsize == 2
     assert not dist.is_initialized() and jax.process_count() == 1
 

@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ import pytest
 
 import rsdist
 import rsdist.compat as dist
+from rsdist.backends.shm import core
 from tests.processes import tool
 from tests.worlds import launch
 
@@ -161,10 +163,9 @@ def shared_memory_is_frugal():
     assert segment.stat().st_size <= 2 * (16 << 20) and segment.stat().st_mode & 0o777 == 0o600
     assert segment.stat().st_nlink == 0, "a file with a name could outlive the ranks"
 
-    steps, taken = world._comm.backend._steps, []
-    steps.step = lambda call, step=steps.step: taken.append(step(call))
-    dist.all_reduce([np.ones(256, np.float32) for _ in range(200)])
-    assert len(taken) == 1
+    with mock.patch.object(core, "all_reduce", wraps=core.all_reduce) as native:
+        dist.all_reduce([np.ones(256, np.float32) for _ in range(200)])
+    assert native.call_count == 1
 
     if world.rank == 1:
         time.sleep(2)

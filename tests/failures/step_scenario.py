@@ -107,7 +107,7 @@ class StepScenario:
 
 
 def train(x, turns, taken):
-    """The branch holds the last collective, so a rank that skips it has nothing left to wait for."""
+    """A rank that skips the branch has no later collective to wait in."""
     x = lax.fori_loop(0, turns, lambda turn, x: lax.select(turn == 0, lax.psum(x, "i"), x), x)
     return lax.cond(taken, lambda x: lax.psum(x, "i"), lambda x: x, x)
 

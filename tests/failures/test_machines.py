@@ -67,7 +67,7 @@ def test_compiled_steps_use_shared_memory_within_machines_and_gloo_between(machi
 def bytes_cross_once():
     world, x = dist.init_process_group("gloo"), np.ones(2 << 20, np.float32)
     assert world._comm.backend.transport == TIERED
-    assert world._comm.peers.mesh.address == ADDRESSES[world.rank // 2]
+    assert world._comm.peers.control.address == ADDRESSES[world.rank // 2]
     with pytest.raises(dist.BackendUnavailableError, match="ranks 0 and 1; ranks 2 and 3"):
         dist.new_group(backend="shm")
     before = psutil.net_io_counters(pernic=True)["wire"].bytes_sent

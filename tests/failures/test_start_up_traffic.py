@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from rsdist.control import roll_call
+from rsdist.control import bootstrap
 from rsdist.stores import TCPStore
 
 
@@ -25,8 +25,8 @@ def bytes_on_the_wire(port):
 def traffic(size):
     with TCPStore("127.0.0.1", 0, is_master=True) as server, ThreadPoolExecutor(size) as pool:
         clients = [TCPStore("127.0.0.1", server.port) for _ in range(size)]
-        seats = [roll_call.Seat(rank, size, 200, "127.0.0.1") for rank in range(size)]
-        assert not any(list(pool.map(roll_call.report, clients, seats)))
+        seats = [bootstrap.RankInfo(rank, size, 200, "127.0.0.1") for rank in range(size)]
+        assert not any(list(pool.map(bootstrap.report, clients, seats)))
         total = bytes_on_the_wire(server.port)
         for client in clients:
             client.close()

@@ -14,7 +14,7 @@ import pytest
 import rsdist
 import rsdist.compat as dist
 from rsdist import _jax_private
-from rsdist.control import roll_call
+from rsdist.control import bootstrap
 from tests.processes import tool
 from tests.worlds import launch
 
@@ -113,7 +113,9 @@ def test_start_up_names_the_ranks_that_did_not_come(caplog):
 def test_start_up_refuses_ranks_that_do_not_fit(seats, words):
     store = dist.HashStore()
     with ThreadPoolExecutor() as pool:
-        tries = [pool.submit(roll_call.report, store, roll_call.Seat(*seat, 20)) for seat in seats]
+        tries = [
+            pool.submit(bootstrap.report, store, bootstrap.RankInfo(*seat, 20)) for seat in seats
+        ]
     for attempt in tries:
         with pytest.raises(dist.MismatchError, match=words):
             attempt.result()

@@ -1,4 +1,4 @@
-"""The core's C sources: under sanitizers, for ARM, and against the headers that they stand in for."""
+"""The C sources: under sanitizers, for ARM, and against the headers that they stand in for."""
 
 import shutil
 import sys

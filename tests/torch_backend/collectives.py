@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import rsdist
-from rsdist.compat import leaves
+from rsdist.engine import operands
 from tests.checks import Checks
 from tests.torch_setup import DEVICE, IS_CURRENT, seeded
 
@@ -142,7 +142,7 @@ def methods_and_coalesced_forms():
 @check
 def tensors_are_used_in_place_and_stay_resizable():
     mine = values(place()[0], 4).cpu()
-    assert leaves.wrap(mine).storage.ctypes.data == mine.data_ptr()
+    assert operands.wrap(mine).storage.ctypes.data == mine.data_ptr()
     dist.all_reduce(mine)
     dist.broadcast(mine, 0)
     same(mine.resize_(1000)[:4], stacked(4).sum(0).cpu())

@@ -6,37 +6,37 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.backends import notes
-from rsdist.backends.base import Backend
+from rsdist.backends import metadata
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import Buffer, Out, copy, empty
 from rsdist.backends.call import Call, mismatch
 from rsdist.backends.shm import core
 from rsdist.backends.shm.discovery import Machines
-from rsdist.backends.shm.letterbox import Letterbox
+from rsdist.backends.shm.eager_queue import Letterbox
 from rsdist.backends.shm.reductions import find_kernel
 from rsdist.backends.shm.segment import Segment
 from rsdist.collectives.ops import ReduceOp
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 
-# A note travels as a record of this size: its length, and its text if that fits.
+# A details travels as a record of this size: its length, and its text if that fits.
 _RECORD, _LENGTH = 512, 8
 
 
 @functools.lru_cache(256)
-def _record(note: Any) -> bytes:
-    text = notes.encode(note)
+def _record(details: Any) -> bytes:
+    text = metadata.encode(details)
     return (len(text).to_bytes(_LENGTH) + text)[:_RECORD].ljust(_RECORD)
 
 
 @functools.lru_cache(256)
 def _read_records(records: bytes) -> tuple[list[int], tuple[Any, ...] | None]:
-    """The length of each note, and the notes unless one did not fit."""
+    """The length of each details, and the everyone unless one did not fit."""
     starts = range(_LENGTH, len(records), _RECORD)
     lengths = [int.from_bytes(records[start - _LENGTH : start]) for start in starts]
     if max(lengths) > _RECORD - _LENGTH:
         return lengths, None
-    return lengths, notes.decode(
+    return lengths, metadata.decode(
         *(records[s : s + n] for s, n in zip(starts, lengths, strict=True))
     )
 
@@ -47,7 +47,7 @@ def _kernel(dtype: np.dtype, op: ReduceOp) -> int:
     return kernel
 
 
-class ShmBackend(Backend):
+class ShmBackend(BaseBackend):
     """Every rank sums in rank order, so all get the same bits, run after run.
 
     Its ranks are those of `peers` that are on this machine, numbered from 0.
@@ -58,8 +58,8 @@ class ShmBackend(Backend):
 
     def __init__(self, peers: Peers, machines: Machines) -> None:
         super().__init__(peers)
-        self._team = team = machines.here
-        self.rank, self.size = rank, size = team.index(peers.rank), len(team)
+        self._here = here = machines.here
+        self.rank, self.size = rank, size = here.index(peers.rank), len(here)
         segment, oversubscribed = Segment(machines.memory, size), size > machines.cores
         self._endpoint = core.open_endpoint(segment.collectives, size, rank, oversubscribed)
         # A rank may send and receive at once, on two threads.
@@ -68,22 +68,22 @@ class ShmBackend(Backend):
             for member in (2 * rank, 2 * rank + 1)
         )
         self._call: Call
-        self._vigil: Vigil
+        self._deadline: Deadline
         self._nothing = (None,) * size
         self._records = empty(size * _RECORD)
         self._each_record = list(self._records.reshape(size, _RECORD))
-        self.letterbox = Letterbox(peers.rank, team, segment, oversubscribed)
+        self.letterbox = Letterbox(peers.rank, here, segment, oversubscribed)
 
-    def meet(self, call: Call, note: Any = None) -> tuple[Any, ...]:
-        if note is None:
+    def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
+        if details is None:
             self._run(core.all_gather, call, None, self._nothing, 0)
             return self._nothing
-        self._run(core.all_gather, call, _record(note), self._each_record, _RECORD)
+        self._run(core.all_gather, call, _record(details), self._each_record, _RECORD)
         lengths, short = _read_records(self._records.tobytes())
         if short is not None:
             return short
-        texts = self.all_gather(call, notes.encode(note), lengths, self._nothing)
-        return notes.decode(*(text.tobytes() for text in texts))
+        texts = self.all_gather(call, metadata.encode(details), lengths, self._nothing)
+        return metadata.decode(*(text.tobytes() for text in texts))
 
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
         # NumPy rounds a complex product differently, and all eager backends use its result.
@@ -104,13 +104,13 @@ class ShmBackend(Backend):
     def in_place_all_reduce(
         self, call: Call, dtype: np.dtype, shape: tuple[int, ...], op: ReduceOp
     ) -> Callable[[np.ndarray], object]:
-        kernel, peers, stamp = _kernel(dtype, op), self.peers, call.stamp
+        kernel, peers, fingerprint = _kernel(dtype, op), self.peers, call.fingerprint
         collective, endpoint, on_stall = core.all_reduce, self._endpoint, self._on_stall
 
         def all_reduce(array: np.ndarray) -> None:
             """`_run`, without the lookups that would be a fifth of a small call."""
             self._call = call
-            if not collective(endpoint, on_stall, stamp + peers.calls, array, array, kernel):
+            if not collective(endpoint, on_stall, fingerprint + peers.calls, array, array, kernel):
                 raise mismatch(peers, call)
 
         return all_reduce
@@ -167,23 +167,23 @@ class ShmBackend(Backend):
     def _run(
         self, collective: Callable[..., bool], call: Call, ins: Any, outs: Any, setting: int
     ) -> None:
-        self._call, fingerprint = call, call.stamp + self.peers.calls
+        self._call, fingerprint = call, call.fingerprint + self.peers.calls
         if not collective(self._endpoint, self._on_stall, fingerprint, ins, outs, setting):
             raise mismatch(self.peers, call)
 
     def _on_stall(self, member: int, first: int) -> None:
         if first:
-            self._vigil = Vigil(self.peers, self._call.name)
-        self._vigil.check([self._team[member]])
+            self._deadline = Deadline(self.peers, self._call.name)
+        self._deadline.check([self._here[member]])
 
     def _watching(self, what: str) -> Callable[[int, int], None]:
         """Like `_on_stall`, for a transfer, which needs one other rank and not the group."""
-        vigil: Vigil
+        deadline: Deadline
 
         def on_stall(member: int, first: int) -> None:
-            nonlocal vigil
+            nonlocal deadline
             if first:
-                vigil = Vigil(self.peers, what, [self._team[member // 2]])
-            vigil.check()
+                deadline = Deadline(self.peers, what, [self._here[member // 2]])
+            deadline.check()
 
         return on_stall

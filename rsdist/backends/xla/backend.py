@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import (
     BYTE,
     NOTHING,
@@ -22,38 +22,38 @@ from rsdist.backends.buffers import (
     join_padded,
 )
 from rsdist.backends.call import Call
+from rsdist.backends.xla.buffer_pool import BufferPool
 from rsdist.backends.xla.programs import Program, Recipe, padded_size, recipe
-from rsdist.backends.xla.spares import Spares
 from rsdist.collectives.ops import ReduceOp
-from rsdist.control.mesh import TICK
+from rsdist.control.channel import TICK
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 from rsdist.control.worker import Worker
 from rsdist.errors import DistError
 
-COLLECTIVES, SENDS, RECEIVES = LANES = range(3)
+COLLECTIVES, SENDS, RECEIVES = STREAMS = range(3)
 
 _WORD = np.dtype(np.uint32)
 _SECONDS_TO_LEARN_THE_CAUSE = 3.0
 
 
-class XlaBackend(Backend):
+class XlaBackend(BaseBackend):
     """The part that NCCL and Gloo have in common.
 
     Args:
         peers: The group.
-        devices: For each of the three lanes, the device of each rank.
+        devices: For each of the three streams, the device of each rank.
         cache_size: How many compiled programs to keep.
     """
 
     def __init__(self, peers: Peers, devices: Sequence[Sequence[Any]], cache_size: int) -> None:
         super().__init__(peers)
         self._devices = devices
-        build = functools.partial(Program, f"{peers.mesh.token} {peers.name}", not self.platform)
+        build = functools.partial(Program, f"{peers.control.token} {peers.name}", not self.platform)
         self._program = functools.lru_cache(cache_size)(build)
-        self._runners = [Worker("xla") for _ in LANES]
-        self._scratch = [Scratch() for _ in LANES]
-        self._spares = [Spares() for _ in LANES]
+        self._runners = [Worker("xla") for _ in STREAMS]
+        self._scratch = [Scratch() for _ in STREAMS]
+        self._pools = [BufferPool() for _ in STREAMS]
 
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
         return not is_sub_byte(dtype)
@@ -116,12 +116,12 @@ class XlaBackend(Backend):
 
     def send(self, source: Buffer, dst: int) -> None:
         words = as_words([source], padded_size(source.size or 1))
-        self.peers.post([dst], "sending")  # Only when nothing is left to prepare: see `_turn`.
+        self.peers.post([dst], "sending")  # Only when nothing is left to prepare: see `_launching`.
         self._transfer(SENDS, words, self.peers.rank, dst)
 
     def recv(self, size: int, src: int, out: Out) -> Buffer:
         # The sender may be serving others, and XLA must not be entered long before it comes.
-        self.peers.take([src], "sending", Vigil(self.peers, "recv", [src]))
+        self.peers.take([src], "sending", Deadline(self.peers, "recv", [src]))
         words = as_words([NOTHING], padded_size(size or 1))
         return self._unpack(self._transfer(RECEIVES, words, src, self.peers.rank), [size], [out])[0]
 
@@ -129,10 +129,12 @@ class XlaBackend(Backend):
         for runner in self._runners:
             runner.close(patience=None if self.peers.failure is None else 1.0)
         self._program.cache_clear()
-        self._devices, self._scratch, self._spares = (), [], []
+        self._devices, self._scratch, self._pools = (), [], []
 
     @abc.abstractmethod
-    def _turn(self, ranks: Sequence[int], topic: str, vigil: Vigil) -> AbstractContextManager[None]:
+    def _launching(
+        self, ranks: Sequence[int], topic: str, deadline: Deadline
+    ) -> AbstractContextManager[None]:
         """The right to start a program with `ranks`.
 
         All of them must have said that they are coming, and have no work left for their device.
@@ -145,36 +147,41 @@ class XlaBackend(Backend):
         ranks = ranks or range(self.peers.size)
         devices = tuple(self._devices[COLLECTIVES][rank] for rank in ranks)
         self.enter(call)
-        vigil = Vigil(self.peers, call.name)
-        with self._turn(ranks, "turn", vigil):
-            return self._execute(COLLECTIVES, recipe, operand, devices, vigil)
+        deadline = Deadline(self.peers, call.name)
+        with self._launching(ranks, "turn", deadline):
+            return self._execute(COLLECTIVES, recipe, operand, devices, deadline)
 
-    def _transfer(self, lane: int, words: Buffer, src: int, dst: int) -> Buffer:
+    def _transfer(self, stream: int, words: Buffer, src: int, dst: int) -> Buffer:
         devices = (self._devices[SENDS][src], self._devices[RECEIVES][dst])
         # On GPUs XLA logs an error for devices that are not in rising order.
         order = 1 if devices[0].id < devices[1].id else -1
         one_way = recipe("permute", pairs=((0, 1)[::order],))
-        vigil = Vigil(self.peers, *(("send", [dst]) if lane == SENDS else ("recv", [src])))
-        with self._turn([src, dst], f"turn {src} to {dst}", vigil):
-            return self._execute(lane, one_way, words, devices[::order], vigil)
+        deadline = Deadline(self.peers, *(("send", [dst]) if stream == SENDS else ("recv", [src])))
+        with self._launching([src, dst], f"turn {src} to {dst}", deadline):
+            return self._execute(stream, one_way, words, devices[::order], deadline)
 
     def _execute(
-        self, lane: int, recipe: Recipe, operand: Buffer, devices: tuple[Any, ...], vigil: Vigil
+        self,
+        stream: int,
+        recipe: Recipe,
+        operand: Buffer,
+        devices: tuple[Any, ...],
+        deadline: Deadline,
     ) -> Buffer:
-        own = self._devices[lane][self.peers.rank]
+        own = self._devices[stream][self.peers.rank]
 
         def compute() -> Buffer:
             program = self._program(recipe, operand.dtype, operand.size, devices, own)
             if self.platform:
                 return program.run_on_device(operand)
-            return program.run_on_host(self._scratch[lane].aligned(operand), self._spares[lane])
+            return program.run_on_host(self._scratch[stream].aligned(operand), self._pools[stream])
 
         try:
-            return self._runners[lane].run(compute, vigil)
+            return self._runners[stream].run(compute, deadline)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            # XLA says that a connection broke; the mesh is about to say whose.
+            # XLA says that a connection broke; the control channel is about to say whose.
             for _ in range(int(_SECONDS_TO_LEARN_THE_CAUSE / TICK)):
-                vigil.check()
+                deadline.check()
                 time.sleep(TICK)
             me = self.peers.members[self.peers.rank]
             failure = DistError(f"{recipe.function} failed in XLA on rank {me}: {error}", [me])

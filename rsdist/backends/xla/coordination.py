@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rsdist import _jax_private
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 from rsdist.control.worker import Worker
 from rsdist.errors import BackendUnavailableError
 
@@ -36,7 +36,7 @@ class Coordination:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         if peers.rank == 0:
-            with _launch(peers.mesh.address, peers.size) as process:
+            with _launch(peers.control.address, peers.size) as process:
                 lease = self._take_lease(_await_announcement(process))
         else:
             lease = self._take_lease(None)
@@ -50,7 +50,7 @@ class Coordination:
         """Runs a step that waits inside JAX for all ranks, and gives up if one is lost."""
         worker = Worker("start-up")
         try:
-            result = worker.run(step, Vigil(self._peers, _WHAT))
+            result = worker.run(step, Deadline(self._peers, _WHAT))
         except BaseException:
             leak(self)
             worker.close(patience=0)
@@ -60,7 +60,7 @@ class Coordination:
 
     def close(self, watcher: object = None) -> None:
         """Leaves. The coordinator stays for as long as `watcher` lives."""
-        if self._peers.mesh.troubled:
+        if self._peers.control.troubled:
             # Saying goodbye to a coordinator that is out of reach would abort this process.
             leak(self.client)
             return
@@ -72,7 +72,7 @@ class Coordination:
 
     def _take_lease(self, announcement: Any) -> socket.socket:
         host, self.address, port = self._peers.exchange(
-            _WHAT, announcement and [self._peers.mesh.address, *announcement]
+            _WHAT, announcement and [self._peers.control.address, *announcement]
         )[0]
         lease = socket.create_connection((host, int(port)), self._peers.timeout)
         try:

@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from rsdist.backends import gaps, kernels
+from rsdist.backends import fallbacks, kernels
 from rsdist.backends.buffers import BYTE, Buffer, Out, deliver, empty
 from rsdist.backends.call import Call
-from rsdist.backends.xla.backend import LANES, XlaBackend, as_words
+from rsdist.backends.xla.backend import STREAMS, XlaBackend, as_words
 from rsdist.backends.xla.gloo_runtime import GlooRuntime
 from rsdist.backends.xla.programs import padded_size, recipe
 from rsdist.collectives.ops import ReduceOp
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 
 # A swap's sum needs fresh memory, and Gloo sends the directions in turn, which idles a real link.
 _LARGEST_SWAP, _LARGEST_SWAP_ON_LOOPBACK = 1 << 16, 1 << 24
@@ -25,8 +25,8 @@ class GlooTcpBackend(XlaBackend):
     transport = "Gloo over TCP"
 
     def __init__(self, peers: Peers, host: str, cache_size: int) -> None:
-        self._runtime = GlooRuntime(peers, len(LANES), host)
-        super().__init__(peers, self._runtime.lanes, cache_size)
+        self._runtime = GlooRuntime(peers, len(STREAMS), host)
+        super().__init__(peers, self._runtime.streams, cache_size)
         self._largest_swap = _LARGEST_SWAP_ON_LOOPBACK if self._runtime.loopback else _LARGEST_SWAP
 
     def all_reduce_among(
@@ -50,7 +50,7 @@ class GlooTcpBackend(XlaBackend):
     ) -> Buffer:
         # On JAX 0.10, Gloo's own gives up on a rank that is 30 s late. It also shrinks the
         # sockets' send buffers for good, which makes later collectives 100 times slower.
-        return gaps.exchange_and_reduce(self, call, pieces, op, out)
+        return fallbacks.exchange_and_reduce(self, call, pieces, op, out)
 
     def close(self) -> None:
         if self.peers.failure is not None:
@@ -58,5 +58,7 @@ class GlooTcpBackend(XlaBackend):
         super().close()
         self._runtime.close()
 
-    def _turn(self, ranks: Sequence[int], topic: str, vigil: Vigil) -> AbstractContextManager[None]:
+    def _launching(
+        self, ranks: Sequence[int], topic: str, deadline: Deadline
+    ) -> AbstractContextManager[None]:
         return nullcontext()

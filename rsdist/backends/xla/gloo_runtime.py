@@ -17,14 +17,14 @@ from rsdist.control.peers import Peers
 
 
 class GlooRuntime:
-    """Gives every peer `lanes` CPU devices, whose Gloo listens on `host`.
+    """Gives every peer `streams` CPU devices, whose Gloo listens on `host`.
 
     Attributes:
-        lanes: For each lane, the device of each rank.
+        streams: For each stream, the device of each rank.
         loopback: Whether all ranks listen on loopback.
     """
 
-    def __init__(self, peers: Peers, lanes: int, host: str) -> None:
+    def __init__(self, peers: Peers, streams: int, host: str) -> None:
         self._coordination = joined = Coordination(peers)
         before = _listening()
         gloo = _jax_private.gloo_collectives(joined.client, host)
@@ -33,11 +33,11 @@ class GlooRuntime:
         self.loopback = all(is_loopback(address) for address, _ in self._listeners)
         self._client = joined.attempt(
             lambda: _jax_private.separate_cpu_client(
-                joined.client, gloo, peers.rank, peers.size, lanes
+                joined.client, gloo, peers.rank, peers.size, streams
             )
         )
         devices = self._client.devices()
-        self.lanes: list[list[Any]] = [devices[lane::lanes] for lane in range(lanes)]
+        self.streams: list[list[Any]] = [devices[stream::streams] for stream in range(streams)]
 
     def sever(self) -> None:
         """Cuts Gloo's connections, which frees the threads that wait on them.
@@ -54,7 +54,7 @@ class GlooRuntime:
                     connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.lanes, self._client = [], None
+        self.streams, self._client = [], None
         self._coordination.close()
 
 

@@ -7,8 +7,8 @@ import jax
 
 from rsdist.backends.xla import gpus
 from rsdist.control import address as addresses
+from rsdist.control.deadline import logger, name_ranks
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import logger, name_ranks
 
 NCCL_HOST = "NCCL_HOSTID"
 """NCCL refuses two ranks on one GPU, unless this variable gives them different hosts."""
@@ -33,7 +33,7 @@ class GpuShare:
         if not mine or (peers.size == 1 and gpu is None):
             return
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, taken)))
-        if addresses.is_loopback(peers.mesh.address):
+        if addresses.is_loopback(peers.control.address):
             self._default("NCCL_SOCKET_IFNAME", "=lo")
         sharers = [rank for rank, claim in enumerate(claims) if {*claim} & {*claims[peers.rank]}]
         if len(sharers) > 1:

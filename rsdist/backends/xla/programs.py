@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rsdist import _jax_private, collectives
 from rsdist.backends.buffers import Buffer
-from rsdist.backends.xla.spares import Spares, worth_keeping
+from rsdist.backends.xla.buffer_pool import BufferPool, worth_keeping
 
 _AXIS = "rank"
 
@@ -50,7 +50,7 @@ class Program:
         self._own, self._sharding = own, NamedSharding(mesh, spec)
         self._tag = _tag(group, mesh, own)
 
-        def collective(_tag: jax.Array, shard: jax.Array, *_spare: jax.Array) -> jax.Array:
+        def collective(_tag: jax.Array, shard: jax.Array, *_reused: jax.Array) -> jax.Array:
             return getattr(collectives, recipe.function)(shard, _AXIS, **dict(recipe.keywords))
 
         collective.__name__ = recipe.function
@@ -79,14 +79,14 @@ class Program:
             result = self._compiled(self._tag, self._place(shard))
             return result.addressable_data(0).block_until_ready()
 
-    def run_on_host(self, shard: np.ndarray, spares: Spares) -> np.ndarray:
+    def run_on_host(self, shard: np.ndarray, pool: BufferPool) -> np.ndarray:
         if self._allocate is None:
             return np.asarray(self.run_on_device(shard))
         with jax.enable_x64():
-            operand, spare = self._place(shard), spares.take(self)
-            if spare is None:
-                spare = self._allocate()
-            return spares.lend(self, self._compiled(self._tag, operand, spare).block_until_ready())
+            operand, reused = self._place(shard), pool.take(self)
+            if reused is None:
+                reused = self._allocate()
+            return pool.lend(self, self._compiled(self._tag, operand, reused).block_until_ready())
 
     def _place(self, shard: Buffer) -> jax.Array:
         return _jax_private.place_shard(self._operand, self._sharding, shard, self._own)

@@ -14,7 +14,7 @@ import numpy as np
 from rsdist import identity
 from rsdist.cli.bench import measure, report
 from rsdist.cli.bench.cases import CASES
-from rsdist.compat.names import resolve
+from rsdist.engine.names import resolve
 from rsdist.launch.spawning import spawn
 
 MAX_BYTES = 1 << 31
@@ -58,14 +58,14 @@ def parse_sizes(text: str) -> list[int]:
 def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     here = identity.from_environment()
     try:
-        plan = _plan(arguments)
+        benchmark = _benchmark(arguments)
         _check_setting(arguments, here)
     except ValueError as error:
         parser.error(str(error))
     if here.launcher or here.world_size > 1:
-        results = measure.run(plan)
+        results = measure.run(benchmark)
     else:
-        results = spawn(lambda _: measure.run(plan), nprocs=arguments.ranks or 2)[0]
+        results = spawn(lambda _: measure.run(benchmark), nprocs=arguments.ranks or 2)[0]
     if here.rank == 0:
         print(report.table(results))
         if arguments.json:
@@ -73,17 +73,17 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         if arguments.plot:
             curves = {
                 name: [row for row in results["results"] if row["collective"] == name]
-                for name in plan.collectives
+                for name in benchmark.collectives
             }
             report.plot(curves, report.title(results), arguments.plot)
     return 0
 
 
-def _plan(arguments: argparse.Namespace) -> measure.Plan:
+def _benchmark(arguments: argparse.Namespace) -> measure.Benchmark:
     backend, mode = resolve(arguments.backend).value, arguments.mode
     if mode == "pmap" and backend in ("shm", "mpi"):
         raise ValueError(f"pmap runs on XLA, never on {backend}. Use --backend tcp or nccl")
-    return measure.Plan(
+    return measure.Benchmark(
         _collectives(",".join(arguments.collectives) or "all_reduce", mode),
         parse_sizes(" ".join(arguments.sizes)),
         _dtype(arguments.dtype),

@@ -16,7 +16,7 @@ _FEWEST_CALLS, _MOST_CALLS = 3, 20_000
 
 
 @dataclass(frozen=True)
-class Plan:
+class Benchmark:
     collectives: list[str]
     sizes: list[int]
     dtype: str
@@ -25,22 +25,22 @@ class Plan:
     seconds: float
 
 
-def run(plan: Plan) -> dict[str, Any]:
+def run(benchmark: Benchmark) -> dict[str, Any]:
     """The report, which is the same on every rank."""
-    world = dist.init_process_group(plan.backend)
+    world = dist.init_process_group(benchmark.backend)
     try:
-        n = world.size() if plan.mode == "eager" else jax.device_count()
-        in_xla = f"XLA on {jax.default_backend().upper()}" if plan.mode == "pmap" else None
+        n = world.size() if benchmark.mode == "eager" else jax.device_count()
+        in_xla = f"XLA on {jax.default_backend().upper()}" if benchmark.mode == "pmap" else None
         return {
             "ranks": n,
             "backend": world.backend.value,
             "transport": in_xla or world._comm.backend.transport,
-            "mode": plan.mode,
-            "dtype": plan.dtype,
+            "mode": benchmark.mode,
+            "dtype": benchmark.dtype,
             "results": [
-                _measure(plan, name, size, n)
-                for name in plan.collectives
-                for size in (plan.sizes[:1] if name == "barrier" else plan.sizes)
+                _measure(benchmark, name, size, n)
+                for name in benchmark.collectives
+                for size in (benchmark.sizes[:1] if name == "barrier" else benchmark.sizes)
             ],
         }
     finally:
@@ -114,14 +114,14 @@ def _verify(case: Case, results: dict[int, np.ndarray], length: int, n: int) -> 
         raise DistError(f"The result for {length} elements is wrong on ranks {wrong}.", wrong)
 
 
-def _measure(plan: Plan, name: str, size: int, n: int) -> dict[str, Any]:
-    case, dtype = CASES[name], np.dtype(plan.dtype)
+def _measure(benchmark: Benchmark, name: str, size: int, n: int) -> dict[str, Any]:
+    case, dtype = CASES[name], np.dtype(benchmark.dtype)
     on_gpu = dist.get_backend() == "nccl"
     prepare = (
-        prepare_mapped if plan.mode == "pmap" else _prepare_on_gpu if on_gpu else prepare_eager
+        prepare_mapped if benchmark.mode == "pmap" else _prepare_on_gpu if on_gpu else prepare_eager
     )
     with jax.enable_x64():
-        times = latencies(prepare(case, size, dtype), plan.seconds)
+        times = latencies(prepare(case, size, dtype), benchmark.seconds)
     size = 0 if name == "barrier" else max(case.lengths(size, dtype, n)) * dtype.itemsize
     median, p99 = np.percentile(times, [50, 99]).tolist()
     return {

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rsdist.backends.buffers import BYTE
-from rsdist.compat import leaves
-from rsdist.compat.operations import objects
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.control.vigil import name_ranks
+from rsdist.control.deadline import name_ranks
+from rsdist.engine import operands
+from rsdist.engine.operations import objects
 from rsdist.errors import MismatchError
 
 Named = Mapping[str, Any]
@@ -66,12 +66,12 @@ def first_difference(lists: Mapping[int, list[str]], problem: str, fix: str) -> 
 
 
 def digest(array: Any) -> str:
-    return hashlib.sha256(leaves.wrap(array).read(None).view(BYTE)).hexdigest()[:16]
+    return hashlib.sha256(operands.wrap(array).read(None).view(BYTE)).hexdigest()[:16]
 
 
 def _describe(name: str, array: Any) -> str:
     try:
-        leaf = leaves.wrap(array)
+        leaf = operands.wrap(array)
     except TypeError as error:
         raise TypeError(f"DistributedDataParallel cannot send {name}: {error}.") from None
     return f"{leaf.dtype.name}{list(leaf.shape)}"

@@ -9,9 +9,9 @@ from rsdist.backends.buffers import split
 from rsdist.collectives.ops import ReduceOp
 from rsdist.compat.ddp import agreement
 from rsdist.compat.ddp.base import Settings
-from rsdist.compat.operations.common import buckets
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.control.vigil import name_ranks
+from rsdist.control.deadline import name_ranks
+from rsdist.engine.operations.common import buckets
 from rsdist.errors import MismatchError
 
 
@@ -34,9 +34,11 @@ class Averager:
         for name in names:
             if grads[name] is None:
                 grads[name] = zeros(name)
-        layout = tuple(("", _dtype_name(grads[name]), tuple(grads[name].shape)) for name in names)
+        signature = tuple(
+            ("", _dtype_name(grads[name]), tuple(grads[name].shape)) for name in names
+        )
         means: dict[str, Any] = {}
-        for bucket in buckets(layout, self._cap, self._cap):
+        for bucket in buckets(signature, self._cap, self._cap):
             means |= self._average({names[index]: grads.pop(names[index]) for index in bucket})
         if self._settings.check_reduction:
             agreement.check_gradients(self._group, means)

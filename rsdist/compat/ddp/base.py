@@ -166,7 +166,7 @@ class DistributedDataParallel:
         raise NotImplementedError
 
     def set_gradient_sync(self, enabled: bool) -> None:
-        """Turns the averaging on or off. Off is like being inside `no_sync`."""
+        """LaunchOrder the averaging on or off. Off is like being inside `no_sync`."""
         self.require_backward_grad_sync = bool(enabled)
 
     @contextlib.contextmanager

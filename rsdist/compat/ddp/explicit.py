@@ -8,8 +8,8 @@ import jax
 from rsdist.compat.ddp.averaging import Averager
 from rsdist.compat.ddp.base import DistributedDataParallel, Settings
 from rsdist.compat.ddp.placement import Placement
-from rsdist.compat.operations import spreading
 from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine.operations import fixed_size
 
 
 class ExplicitDDP(DistributedDataParallel):
@@ -65,4 +65,4 @@ class ExplicitDDP(DistributedDataParallel):
         )
 
     def _first_ranks(self, arrays: list[Any]) -> list[Any]:
-        return spreading.broadcast(self.process_group._comm, arrays, 0, False) if arrays else []
+        return fixed_size.broadcast(self.process_group._comm, arrays, 0, False) if arrays else []

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.compat import leaves
 from rsdist.compat.ddp import agreement
 from rsdist.compat.ddp.explicit import ExplicitDDP
+from rsdist.engine import operands
 
 
 class ObjectDDP(ExplicitDDP):
@@ -104,5 +104,5 @@ def _array_of(item: Any) -> Any:
 
 
 def _zeros_like(array: Any) -> Any:
-    leaf = leaves.wrap(array)
+    leaf = operands.wrap(array)
     return leaf.like(np.zeros(leaf.size, leaf.dtype), leaf.shape)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from rsdist.backends.call import describe_mismatch
 from rsdist.backends.shm import core
-from rsdist.control.mesh import TICK
+from rsdist.control.channel import TICK
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 from rsdist.errors import DistError, MismatchError, PeerLostError
 from rsdist.runtime.compiled.plan import read_description
 
@@ -31,7 +31,7 @@ class Stall(NamedTuple):
     ranks: list[int]
 
 
-class _StepVigil(Vigil):
+class _StepDeadline(Deadline):
     """The ranks make different numbers of compiled calls, so each says whom it waits for."""
 
     def __init__(self, peers: Peers, stall: Stall) -> None:
@@ -76,7 +76,7 @@ class Monitor:
 
     def __init__(self, peers: Peers, owners: Sequence[int], ports: int) -> None:
         self._peers, self._owners, self._ports = peers, owners, ports
-        self._vigils: dict[int, _StepVigil] = {}
+        self._deadlines: dict[int, _StepDeadline] = {}
         self._closing = threading.Event()
         # After a failure, the stalls that it ended: other ranks may still be asking.
         peers.answer("stalls", lambda: self._stalls() or self._ended)
@@ -110,20 +110,20 @@ class Monitor:
         return stalls
 
     def _check(self) -> None:
-        peers, known = self._peers, self._vigils
+        peers, known = self._peers, self._deadlines
         # A program with a handler of its own may want its step to finish.
         raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         interrupted, stalls = core.was_interrupted(raises), self._stalls()
         if interrupted and stalls:
             message = f"rank {peers.rank} broke off a compiled step with KeyboardInterrupt()."
             raise PeerLostError(message, [peers.rank])
-        self._vigils = {s.serial: known.get(s.serial) or _StepVigil(peers, s) for s in stalls}
+        self._deadlines = {s.serial: known.get(s.serial) or _StepDeadline(peers, s) for s in stalls}
         for stall in stalls:
-            vigil = self._vigils[stall.serial]
-            vigil.stall = stall
+            deadline = self._deadlines[stall.serial]
+            deadline.stall = stall
             if not stall.mismatch:
-                vigil.check()
-            elif time.monotonic() - vigil.start > _SETTLING_TIME:
+                deadline.check()
+            elif time.monotonic() - deadline.start > _SETTLING_TIME:
                 raise self._mismatch(stall)
 
     def _mismatch(self, own: Stall) -> MismatchError:

@@ -1,4 +1,4 @@
-"""Turns the shared-memory path for compiled steps on and off."""
+"""LaunchOrder the shared-memory path for compiled steps on and off."""
 
 import contextlib
 import contextvars

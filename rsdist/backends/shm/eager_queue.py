@@ -61,7 +61,7 @@ class Letterbox:
         else:
             return None
         lengths, body, answered = self._envelopes[number]
-        body[start : start + size] = contents
+        body[start : start + size] = contents.data
         body[: len(label)] = label
         lengths[0], lengths[1], lengths[2] = len(label), start, size
         self._taken[number] = core.count(answered)

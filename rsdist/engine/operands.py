@@ -16,7 +16,7 @@ from rsdist.backends.buffers import ALIGNMENT, Buffer, Out, is_sub_byte
 Shape = tuple[int, ...]
 
 
-class Leaf:
+class Operand:
     """One array of the caller's.
 
     Attributes:
@@ -50,10 +50,10 @@ class Leaf:
         return True
 
     def keep(self) -> None:
-        """See `Parcel.keep`."""
+        """See `PackedTree.keep`."""
 
 
-class NumpyLeaf(Leaf):
+class NumpyOperand(Operand):
     kind = "numpy"
 
     def __init__(self, value: Any) -> None:
@@ -84,7 +84,7 @@ class NumpyLeaf(Leaf):
         return self.value
 
 
-class JaxLeaf(Leaf):
+class JaxOperand(Operand):
     kind = "jax"
 
     def __init__(self, value: Any) -> None:
@@ -145,7 +145,7 @@ class JaxLeaf(Leaf):
         return array if array.is_fully_addressable else array.addressable_data(0)
 
 
-class KeyLeaf(JaxLeaf):
+class KeyOperand(JaxOperand):
     """Random keys travel as their bits."""
 
     def __init__(self, keys: jax.Array) -> None:
@@ -157,7 +157,7 @@ class KeyLeaf(JaxLeaf):
         return jax.random.wrap_key_data(super().like(flat, shape), impl=self._implementation)
 
 
-class RefLeaf(JaxLeaf):
+class RefOperand(JaxOperand):
     def write(self, flat: Buffer) -> Any:
         with jax.enable_x64():
             self.value[...] = self.like(flat, self.shape)
@@ -168,7 +168,7 @@ class RefLeaf(JaxLeaf):
             return self.value[...]
 
 
-class TorchLeaf(Leaf):
+class TorchOperand(Operand):
     """torch is looked up and never imported: a program that holds a tensor has loaded it."""
 
     def __init__(self, value: Any) -> None:
@@ -194,7 +194,7 @@ class TorchLeaf(Leaf):
             with self._torch.cuda.device_of(dense):
                 flat = dense.reshape(-1)
                 return jnp.from_dlpack(flat.clone() if flat.data_ptr() % ALIGNMENT else flat)
-        return TorchLeaf(dense.cpu()).storage
+        return TorchOperand(dense.cpu()).storage
 
     def like(self, flat: Buffer, shape: Shape) -> Any:
         torch = self._torch
@@ -227,12 +227,12 @@ class TorchLeaf(Leaf):
 
 
 @functools.lru_cache(256)
-def host_kind(cls: type) -> Callable[[Any], Leaf] | None:
+def host_kind(cls: type) -> Callable[[Any], Operand] | None:
     """The leaf for values of a type that is not JAX's, if they are arrays."""
     if issubclass(cls, np.ndarray | np.generic | bool | int | float | complex):
-        return NumpyLeaf
+        return NumpyOperand
     torch = sys.modules.get("torch")
-    return TorchLeaf if torch and issubclass(cls, torch.Tensor) else None
+    return TorchOperand if torch and issubclass(cls, torch.Tensor) else None
 
 
 class _Memory:
@@ -286,7 +286,7 @@ def _view_at(address: int, torch_dtype: Any, shape: Shape, owner: Any = None) ->
 _borrowed_view = functools.lru_cache(1024)(_view_at)
 
 
-def wrap(value: Any) -> Leaf:
+def wrap(value: Any) -> Operand:
     if kind := host_kind(value.__class__):
         return kind(value)
     if isinstance(value, jax.core.Tracer):
@@ -295,24 +295,24 @@ def wrap(value: Any) -> Leaf:
             "such as rsdist.all_reduce(x, axis_name)"
         )
     if isinstance(value, jax.Ref):
-        return RefLeaf(value)
+        return RefOperand(value)
     if isinstance(value, jax.Array):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return KeyLeaf(value) if is_key else JaxLeaf(value)
+        return KeyOperand(value) if is_key else JaxOperand(value)
     raise TypeError(
         f"a value is a {type(value).__name__}. Pass NumPy arrays, JAX arrays or torch tensors, "
         "or use a function for objects, such as all_gather_object"
     )
 
 
-def blank(kind: str) -> Leaf:
+def blank(kind: str) -> Operand:
     """A model for new arrays of the kind that another rank passed."""
     library, _, detail = kind.partition(" ")
     if library == "torch" and (torch := sys.modules.get("torch")):
-        return TorchLeaf(torch.empty(0, device=detail))
+        return TorchOperand(torch.empty(0, device=detail))
     if library == "key":
-        return KeyLeaf(jax.random.key(0, impl=detail))
-    return JaxLeaf(jnp.zeros(0)) if library == "jax" else NumpyLeaf(np.empty(0))
+        return KeyOperand(jax.random.key(0, impl=detail))
+    return JaxOperand(jnp.zeros(0)) if library == "jax" else NumpyOperand(np.empty(0))
 
 
 @functools.cache

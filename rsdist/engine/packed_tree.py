@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from rsdist.backends.buffers import BYTE, Buffer, Out, join, recast, split
-from rsdist.compat import leaves
-from rsdist.compat.leaves import Leaf, Shape, dtype_name
+from rsdist.engine import operands
+from rsdist.engine.operands import Operand, Shape, dtype_name
 
-Layout = tuple[tuple[str, str, Shape], ...]
+Signature = tuple[tuple[str, str, Shape], ...]
 """For each array its path in the tree, the name of its dtype and its shape."""
 
 Outline = tuple[str | None, tuple[str, ...]]
@@ -25,7 +25,7 @@ UNPICKLABLE = ""
 _SINGLE: Any = jax.tree.structure(0)
 
 
-class Parcel:
+class PackedTree:
     """The arrays of one argument.
 
     Args:
@@ -37,18 +37,18 @@ class Parcel:
         if tree is None:
             raise TypeError(f"{what} is None. Pass an array or a pytree of arrays.")
         self.tree = tree
-        if kind := leaves.host_kind(tree.__class__):
+        if kind := operands.host_kind(tree.__class__):
             # The usual argument, on the shortest path.
             leaf = _wrap(kind, tree, what)
             self.structure, self.leaves = _SINGLE, [leaf]
-            self.layout: Layout = (("", dtype_name(leaf.dtype), leaf.shape),)
+            self.signature: Signature = (("", dtype_name(leaf.dtype), leaf.shape),)
         else:
             values, self.structure = jax.tree.flatten(tree)
             paths = _paths(self.structure)
             self.leaves = [
-                _wrap(leaves.wrap, x, what + at) for at, x in zip(paths, values, strict=True)
+                _wrap(operands.wrap, x, what + at) for at, x in zip(paths, values, strict=True)
             ]
-            self.layout = tuple(
+            self.signature = tuple(
                 (path, dtype_name(leaf.dtype), leaf.shape)
                 for path, leaf in zip(paths, self.leaves, strict=True)
             )
@@ -74,14 +74,14 @@ class Parcel:
         """The tree with the packed elements: its mutable arrays are updated."""
         if packed is self.storage:
             return self.tree
-        flats = _typed(packed, self.layout)
+        flats = _typed(packed, self.signature)
         return self.rebuild(
             [leaf.write(flat) for leaf, flat in zip(self.leaves, flats, strict=True)]
         )
 
-    def unpack_like(self, packed: Buffer, layout: Layout) -> Any:
+    def unpack_like(self, packed: Buffer, signature: Signature) -> Any:
         """A new tree of this structure and these kinds of array, in other shapes."""
-        parts = zip(self.leaves, _typed(packed, layout), layout, strict=True)
+        parts = zip(self.leaves, _typed(packed, signature), signature, strict=True)
         return self.rebuild([leaf.like(flat, shape) for leaf, flat, (*_, shape) in parts])
 
     def rebuild(self, values: Sequence[Any]) -> Any:
@@ -98,48 +98,48 @@ class Parcel:
         return structure, tuple(leaf.kind for leaf in self.leaves)
 
     @classmethod
-    def from_outline(cls, outline: Outline, what: str) -> "Parcel":
+    def from_outline(cls, outline: Outline, what: str) -> "PackedTree":
         pickled, kinds = outline
         if pickled == UNPICKLABLE:
             raise TypeError(f"{what} is None, and the sender's tree cannot be pickled. Pass one.")
         model = cls((), what)
         model.structure = pickle.loads(bytes.fromhex(pickled)) if pickled else _SINGLE
-        model.leaves = [leaves.blank(kind) for kind in kinds]
+        model.leaves = [operands.blank(kind) for kind in kinds]
         return model
 
 
-class DenseParcel(Parcel):
+class DensePackedTree(PackedTree):
     """One contiguous, writable host array, at a fraction of the cost. It has no `leaves`.
 
-    The `storage` of a torch tensor is valid only while this parcel lives.
+    The `storage` of a torch tensor is valid only while this packed_tree lives.
     """
 
-    def __init__(self, tree: Any, array: np.ndarray, layout: Layout) -> None:
-        self.tree, self.layout, self.storage = tree, layout, array.ravel().view(BYTE)
+    def __init__(self, tree: Any, array: np.ndarray, signature: Signature) -> None:
+        self.tree, self.signature, self.storage = tree, signature, array.ravel().view(BYTE)
         self._kind = "numpy" if tree is array else "torch cpu"
 
     @classmethod
-    def of(cls, tree: Any) -> "DenseParcel | None":
-        array = tree if type(tree) is np.ndarray else leaves.tensor_view(tree, borrow=True)
+    def of(cls, tree: Any) -> "DensePackedTree | None":
+        array = tree if type(tree) is np.ndarray else operands.tensor_view(tree, borrow=True)
         if array is None or not array.flags.carray:
             return None
-        layout = _dense_layout(array.dtype, array.shape)
-        return cls(tree, array, layout) if layout else None
+        signature = _dense_signature(array.dtype, array.shape)
+        return cls(tree, array, signature) if signature else None
 
     def outline(self) -> Outline:
         return None, (self._kind,)
 
 
 @functools.lru_cache(1024)
-def _dense_layout(dtype: np.dtype, shape: Shape) -> Layout:
+def _dense_signature(dtype: np.dtype, shape: Shape) -> Signature:
     """Empty for a dtype that needs converting or refusing."""
     with contextlib.suppress(TypeError):
-        if leaves.NumpyLeaf(np.empty(0, dtype)).storage is not None:
+        if operands.NumpyOperand(np.empty(0, dtype)).storage is not None:
             return (("", dtype_name(dtype), shape),)
     return ()
 
 
-def _wrap(kind: Callable[[Any], Leaf], value: Any, what: str) -> Leaf:
+def _wrap(kind: Callable[[Any], Operand], value: Any, what: str) -> Operand:
     try:
         return kind(value)
     except TypeError as error:
@@ -147,17 +147,17 @@ def _wrap(kind: Callable[[Any], Leaf], value: Any, what: str) -> Leaf:
 
 
 @functools.lru_cache(1024)
-def byte_sizes(layout: Layout) -> tuple[int, ...]:
-    return tuple(np.dtype(name).itemsize * math.prod(shape) for _, name, shape in layout)
+def byte_sizes(signature: Signature) -> tuple[int, ...]:
+    return tuple(np.dtype(name).itemsize * math.prod(shape) for _, name, shape in signature)
 
 
-def describe(layout: Layout) -> list[str]:
+def describe(signature: Signature) -> list[str]:
     """Such as `['w']: float32[3, 4]`."""
-    return [f"{path}{path and ': '}{name}{list(shape)}" for path, name, shape in layout]
+    return [f"{path}{path and ': '}{name}{list(shape)}" for path, name, shape in signature]
 
 
-def summarize(layout: Layout) -> str:
-    return f"({', '.join(describe(layout))})" if len(layout) != 1 else describe(layout)[0]
+def summarize(signature: Signature) -> str:
+    return f"({', '.join(describe(signature))})" if len(signature) != 1 else describe(signature)[0]
 
 
 @functools.lru_cache(256)
@@ -166,6 +166,8 @@ def _paths(structure: Any) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(numbered))
 
 
-def _typed(packed: Buffer, layout: Layout) -> list[Buffer]:
-    parts = split(packed, byte_sizes(layout))
-    return [recast(part, np.dtype(name)) for part, (_, name, _) in zip(parts, layout, strict=True)]
+def _typed(packed: Buffer, signature: Signature) -> list[Buffer]:
+    parts = split(packed, byte_sizes(signature))
+    return [
+        recast(part, np.dtype(name)) for part, (_, name, _) in zip(parts, signature, strict=True)
+    ]

@@ -3,33 +3,33 @@
 import operator
 from typing import Any
 
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.operations.common import checked_rank, optional
-from rsdist.compat.parcel import DenseParcel, Parcel
-from rsdist.compat.transfer import Transfer
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.operations.common import checked_rank, optional
+from rsdist.engine.packed_tree import DensePackedTree, PackedTree
+from rsdist.engine.transfer import Transfer
 from rsdist.errors import DistError
 
 
 def send(comm: Communicator, tensor: Any, dst: Any, tag: int, async_op: bool) -> Any:
     if (dst := checked_rank(comm, dst, "send: dst")) == comm.rank and not async_op:
         raise ValueError("A blocking send to the sender itself would never end. Use isend.")
-    work = comm.mailroom.send(
-        _dense(comm, tensor) or Parcel(tensor, "send: tensor"), dst, operator.index(tag)
+    work = comm.matcher.send(
+        _dense(comm, tensor) or PackedTree(tensor, "send: tensor"), dst, operator.index(tag)
     )
     return work if async_op else _await(comm, work)
 
 
 def recv(comm: Communicator, tensor: Any, src: Any, tag: int, async_op: bool) -> Any:
     src = None if src is None else checked_rank(comm, src, "recv: src")
-    parcel, tag = _dense(comm, tensor), operator.index(tag)
-    if parcel and not async_op and comm.mailroom.receive_at_once(parcel, src, tag):
+    packed_tree, tag = _dense(comm, tensor), operator.index(tag)
+    if packed_tree and not async_op and comm.matcher.receive_at_once(packed_tree, src, tag):
         return tensor
-    work = comm.mailroom.recv(parcel or optional(tensor, "recv: tensor"), src, tag)
+    work = comm.matcher.recv(packed_tree or optional(tensor, "recv: tensor"), src, tag)
     return work if async_op else _await(comm, work)
 
 
-def _dense(comm: Communicator, tensor: Any) -> Parcel | None:
-    return DenseParcel.of(tensor) if comm.backend.lets_go else None
+def _dense(comm: Communicator, tensor: Any) -> PackedTree | None:
+    return DensePackedTree.of(tensor) if comm.backend.lets_go else None
 
 
 def _await(comm: Communicator, transfer: Transfer) -> Any:

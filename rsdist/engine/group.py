@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rsdist.backends import choice as choices
-from rsdist.backends.choice import Choice
-from rsdist.compat.communicator import Communicator
+from rsdist.backends import config as backend_configs
+from rsdist.backends.config import BackendConfig
+from rsdist.engine.communicator import Communicator
 from rsdist.errors import NotInitializedError
 from rsdist.runtime.job import Job
 
@@ -19,26 +19,28 @@ class Connection:
     timeout: float
     owns_job: bool = False
     closed: bool = False
-    _communicators: dict[Choice, Communicator] = field(default_factory=dict)
+    _communicators: dict[BackendConfig, Communicator] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.job.groups.append(self._close_communicators)
 
-    def communicator(self, choice: Choice) -> Communicator:
+    def communicator(self, backend_config: BackendConfig) -> Communicator:
         """Starts the backend on first use, which all members must then do."""
         if self.closed:
             raise NotInitializedError("This group has been destroyed. Create a new one.")
-        if choice not in self._communicators:
-            if choice.name == "nccl" and len(self.members) == self.job.peers.size:
+        if backend_config not in self._communicators:
+            if backend_config.name == "nccl" and len(self.members) == self.job.peers.size:
                 self.job.span_jax()
             peers = self.job.view("group", self.members, self.timeout)
             try:
                 with peers.abandoning("creating a group"):
-                    self._communicators[choice] = Communicator(choices.start(peers, choice))
+                    self._communicators[backend_config] = Communicator(
+                        backend_configs.start(peers, backend_config)
+                    )
             except BaseException:
                 peers.close()
                 raise
-        return self._communicators[choice]
+        return self._communicators[backend_config]
 
     def close(self) -> None:
         if self.owns_job:

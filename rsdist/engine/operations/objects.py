@@ -5,31 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, empty
 from rsdist.backends.call import Call
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.operations import routing
-from rsdist.compat.operations.common import checked_rank
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.operations import variable_size
+from rsdist.engine.operations.common import checked_rank
 
 
 def all_gather(comm: Communicator, outputs: list[Any] | None, item: Any) -> list[Any]:
     _check_room(comm, outputs, "all_gather_object: object_list")
     return _load_into(
-        outputs, routing.all_gather(comm, None, _dump(item), False, "all_gather_object")
+        outputs, variable_size.all_gather(comm, None, _dump(item), False, "all_gather_object")
     )
 
 
 def gather(comm: Communicator, item: Any, outputs: list[Any] | None, root: int) -> list[Any] | None:
     if comm.rank == root:
         _check_room(comm, outputs, "gather_object: object_gather_list")
-    pickles = routing.gather(comm, _dump(item), None, root, False, "gather_object")
+    pickles = variable_size.gather(comm, _dump(item), None, root, False, "gather_object")
     return None if pickles is None else _load_into(outputs, pickles)
 
 
 def scatter(comm: Communicator, outputs: list[Any] | None, items: Any, root: int) -> Any:
     pickles = [_dump(item) for item in items or ()] if comm.rank == root else None
-    item = pickle.loads(routing.scatter(comm, None, pickles, root, False, "scatter_object_list"))
+    item = pickle.loads(
+        variable_size.scatter(comm, None, pickles, root, False, "scatter_object_list")
+    )
     if outputs is not None:
         outputs[:1] = [item]
     return item
@@ -43,8 +45,8 @@ def broadcast(comm: Communicator, items: list[Any], root: int) -> list[Any]:
     call = Call(what, [f"{len(items)} objects", f"root={comm.peers.members[root]}"])
     source = _dump(items) if is_root else None
 
-    def task(backend: Backend) -> Any:
-        size = backend.meet(call, 0 if source is None else source.size)[root]
+    def task(backend: BaseBackend) -> Any:
+        size = backend.handshake(call, 0 if source is None else source.size)[root]
         return backend.broadcast(call, source, size, root, None if is_root else empty(size))
 
     arrived = comm.run(what, task, False)

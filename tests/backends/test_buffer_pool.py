@@ -1,10 +1,10 @@
 import jax.numpy as jnp
 
-from rsdist.backends.xla.spares import Spares
+from rsdist.backends.xla.buffer_pool import BufferPool
 
 
 def test_a_result_is_spare_only_for_its_program_and_once_its_last_view_is_gone():
-    spares, result = Spares(), jnp.zeros(1 << 18)
+    spares, result = BufferPool(), jnp.zeros(1 << 18)
     piece = spares.lend("sum", result)[5:].view("u1")
     assert spares.take("sum") is None
     del piece

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from rsdist.backends import mpi
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.backends.shm.discovery import Machines, discover
 from rsdist.backends.shm.segment import segment_bytes
@@ -13,8 +13,8 @@ from rsdist.backends.tiered import TieredBackend
 from rsdist.backends.xla import gpus
 from rsdist.backends.xla.device import DeviceBackend
 from rsdist.backends.xla.gloo import GlooTcpBackend
+from rsdist.control.deadline import logger, name_ranks
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import logger, name_ranks
 from rsdist.errors import BackendUnavailableError, MismatchError
 from rsdist.identity import switch_variable
 
@@ -22,7 +22,7 @@ CHECK_SWITCH = "RSDIST_CHECK_CALLS"
 PROGRAMS_KEPT = 128
 
 
-class Choice(NamedTuple):
+class BackendConfig(NamedTuple):
     """A backend by name, the address for its Gloo, and how many compiled programs it keeps."""
 
     name: str
@@ -44,19 +44,21 @@ def require(name: str, rank: int, size: int) -> None:
         mpi.require(rank, size)
 
 
-def start(peers: Peers, choice: Choice) -> Backend:
+def start(peers: Peers, backend_config: BackendConfig) -> BaseBackend:
     """Starts the backend on all of `peers` together."""
-    agree(peers, choice)
+    agree(peers, backend_config)
     if peers.size == 1:
-        return SoloBackend(peers, "gpu" if choice.name == "nccl" else None)
-    if choice.name == "mpi":
+        return SoloBackend(peers, "gpu" if backend_config.name == "nccl" else None)
+    if backend_config.name == "mpi":
         return mpi.MpiBackend(peers)
-    if choice.name == "nccl":
-        return DeviceBackend(peers, "gpu", choice.programs)
-    machines = None if choice.name == "tcp" else _find_machines(peers, choice.name)
+    if backend_config.name == "nccl":
+        return DeviceBackend(peers, "gpu", backend_config.programs)
+    machines = None if backend_config.name == "tcp" else _find_machines(peers, backend_config.name)
     if machines and len(machines.ranks) == 1:
         return ShmBackend(peers, machines)
-    network = GlooTcpBackend(peers, choice.address or peers.mesh.address, choice.programs)
+    network = GlooTcpBackend(
+        peers, backend_config.address or peers.control.address, backend_config.programs
+    )
     network.checks_every_call = _checks_every_call()
     if machines and len(machines.ranks) < peers.size:
         return TieredBackend(network, machines)
@@ -67,9 +69,9 @@ def _checks_every_call() -> bool:
     return switch_variable(CHECK_SWITCH) is not False
 
 
-def agree(peers: Peers, choice: Choice) -> None:
+def agree(peers: Peers, backend_config: BackendConfig) -> None:
     """Raises on all of `peers` unless they ask for the same backend."""
-    wish = f"the {choice.name} backend" + (
+    wish = f"the {backend_config.name} backend" + (
         "" if _checks_every_call() else f" with {CHECK_SWITCH}=0"
     )
     camps: dict[str, list[int]] = {}

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from rsdist.backends import kernels
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, Buffer, Out, empty, even_sizes, recast, split
 from rsdist.backends.call import Call
 from rsdist.collectives.ops import ReduceOp
 
 
 def reduce(
-    backend: Backend, call: Call, source: Buffer, op: ReduceOp, root: int | None, out: Out
+    backend: BaseBackend, call: Call, source: Buffer, op: ReduceOp, root: int | None, out: Out
 ) -> Buffer:
     """Reduces to the root, or with None to every rank."""
     if backend.reduces(source.dtype, op):
@@ -28,7 +28,7 @@ def reduce(
 
 
 def reduce_scatter(
-    backend: Backend, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
+    backend: BaseBackend, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
 ) -> Buffer:
     if backend.reduces(pieces[0].dtype, op):
         return backend.reduce_scatter(call, pieces, op, out)
@@ -36,7 +36,7 @@ def reduce_scatter(
 
 
 def exchange_and_reduce(
-    backend: Backend, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
+    backend: BaseBackend, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
 ) -> Buffer:
     """A `reduce_scatter` in which the engine only moves bytes."""
     dtype = pieces[0].dtype

@@ -9,13 +9,13 @@ import contextlib
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 
-from rsdist.control.mesh import TICK
+from rsdist.control.channel import TICK
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
 from rsdist.errors import DistError
 
 
-class Turns:
+class LaunchOrder:
     def __init__(self) -> None:
         self._clock = 0
         self._pending: dict[str, int] = {}
@@ -24,21 +24,21 @@ class Turns:
 
     @contextlib.contextmanager
     def take(
-        self, peers: Peers, ranks: Sequence[int], devices: Hashable, topic: str, vigil: Vigil
+        self, peers: Peers, ranks: Sequence[int], devices: Hashable, topic: str, deadline: Deadline
     ) -> Iterator[None]:
         """Holds this rank's device, for a program that `ranks` run on `devices`."""
-        key = f"{peers.mesh.token} {peers.name} {topic}"
+        key = f"{peers.control.token} {peers.name} {topic}"
         with self._changed:
             self._pending[key] = self._clock = proposal = self._clock + 1
         try:
             self._refuse_if_spoiled(devices)
             peers.post(ranks, topic, proposal)
-            agreed = max(peers.take(ranks, topic, vigil).values())
+            agreed = max(peers.take(ranks, topic, deadline).values())
             with self._changed:
                 self._pending[key], self._clock = agreed, max(self._clock, agreed)
                 self._changed.notify_all()
             while not self._await_head(key):
-                vigil.check()
+                deadline.check()
             self._refuse_if_spoiled(devices)
             yield
         except BaseException:

@@ -19,13 +19,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from rsdist.backends import notes
-from rsdist.backends.base import Backend
+from rsdist.backends import metadata
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import Buffer, copy
-from rsdist.backends.shm.letterbox import LARGEST_LETTER
-from rsdist.compat.parcel import Parcel, byte_sizes
-from rsdist.compat.transfer import Offer, Transfer
+from rsdist.backends.shm.eager_queue import LARGEST_LETTER
 from rsdist.control.worker import Worker
+from rsdist.engine.packed_tree import PackedTree, byte_sizes
+from rsdist.engine.transfer import Offer, Transfer
 from rsdist.errors import DistError, MismatchError, NotInitializedError
 
 _PATIENCE_AT_CLOSE = 2.0
@@ -34,8 +34,8 @@ _SECONDS_BETWEEN_TRIES = 0.002
 Match = tuple[Transfer, Offer]
 
 
-class Mailroom:
-    def __init__(self, backend: Backend) -> None:
+class Matcher:
+    def __init__(self, backend: BaseBackend) -> None:
         self._backend, self._peers, self._letterbox = backend, backend.peers, backend.letterbox
         self._lock, self._listening = threading.Lock(), threading.Lock()
         # An offer over the mesh has a negative number, and a letter that of its envelope.
@@ -49,16 +49,16 @@ class Mailroom:
         self._peers.subscribe("offer", self._on_offer)
         self._peers.subscribe("answer", self._on_answer)
         self._peers.subscribe("knock", lambda *_: self._fetch(self._receiver))
-        self._peers.mesh.chores.append(self._expire)
+        self._peers.control.chores.append(self._expire)
 
-    def send(self, parcel: Parcel, dst: int, tag: int) -> Transfer:
-        transfer = self._begin("send", parcel, dst, tag)
-        facts = tag, parcel.layout, parcel.outline(), transfer.site
+    def send(self, packed_tree: PackedTree, dst: int, tag: int) -> Transfer:
+        transfer = self._begin("send", packed_tree, dst, tag)
+        facts = tag, packed_tree.signature, packed_tree.outline(), transfer.site
         # Outside the lock, which the mesh's thread needs.
-        if self._backend.platform is None and parcel.is_ready():
-            transfer.cargo = parcel.pack(None)
+        if self._backend.platform is None and packed_tree.is_ready():
+            transfer.cargo = packed_tree.pack(None)
         else:
-            parcel.keep()
+            packed_tree.keep()
         try:
             with self._lock:
                 self._admit(transfer)
@@ -74,8 +74,8 @@ class Mailroom:
             raise
         return transfer
 
-    def recv(self, parcel: Parcel | None, src: int | None, tag: int) -> Transfer:
-        transfer = self._begin("recv", parcel, src, tag)
+    def recv(self, packed_tree: PackedTree | None, src: int | None, tag: int) -> Transfer:
+        transfer = self._begin("recv", packed_tree, src, tag)
         try:
             with self._lock:
                 self._admit(transfer)
@@ -95,9 +95,9 @@ class Mailroom:
             raise
         return transfer
 
-    def receive_at_once(self, parcel: Parcel, src: int | None, tag: int) -> bool:
-        """Fills a dense parcel if the very next letter of `src` is for it, and comes promptly."""
-        letterbox, out = self._letterbox, parcel.storage
+    def receive_at_once(self, packed_tree: PackedTree, src: int | None, tag: int) -> bool:
+        """Fills a dense packed_tree if the very next letter of `src` is for it, and comes promptly."""
+        letterbox, out = self._letterbox, packed_tree.storage
         if not letterbox or src not in letterbox.neighbours or out is None:
             return False
         if self._receives or self._offers or out.size > LARGEST_LETTER or not letterbox.expect(src):
@@ -106,7 +106,10 @@ class Mailroom:
             with self._lock:
                 busy = self._receives or self._offers or self._closed or self._peers.failure
                 letter = None if busy else letterbox.peek(src)
-                if not letter or notes.decode(letter.label)[0][:2] != (tag, parcel.layout):
+                if not letter or metadata.decode(letter.label)[0][:2] != (
+                    tag,
+                    packed_tree.signature,
+                ):
                     return False
                 letterbox.take(letter)
             out.data[:] = letter.contents
@@ -118,7 +121,7 @@ class Mailroom:
 
     def close(self) -> None:
         self._await_all()
-        self._peers.mesh.chores.remove(self._expire)
+        self._peers.control.chores.remove(self._expire)
         self._closed = True
         self._drop(lambda _: NotInitializedError("The group was destroyed before a match came."))
         if not self._await_all():
@@ -126,10 +129,12 @@ class Mailroom:
         self._sender.close()
         self._receiver.close()
 
-    def _begin(self, what: str, parcel: Parcel | None, peer: int | None, tag: int) -> Transfer:
+    def _begin(
+        self, what: str, packed_tree: PackedTree | None, peer: int | None, tag: int
+    ) -> Transfer:
         self._peers.raise_if_failed(what)
         near = self._letterbox and (peer is None or peer in self._letterbox.neighbours)
-        return Transfer(self._peers, what, parcel, peer, tag, self._attend if near else None)
+        return Transfer(self._peers, what, packed_tree, peer, tag, self._attend if near else None)
 
     def _admit(self, transfer: Transfer) -> None:
         if self._closed:
@@ -149,7 +154,7 @@ class Mailroom:
             return None
         if any(number < 0 and send.peer == dst for number, send in self._sends.items()):
             return None  # A letter would overtake that offer.
-        return letterbox.mail(dst, notes.encode(facts), transfer.cargo)
+        return letterbox.mail(dst, metadata.encode(facts), transfer.cargo)
 
     def _attend(self, transfer: Transfer, seconds: float | None) -> None:
         """Fetches letters and answers until the transfer ends, or `seconds` have passed."""
@@ -210,7 +215,7 @@ class Mailroom:
     def _on_offer(self, src: int, body: list[Any]) -> None:
         self._fetch(self._receiver)  # Its sender's earlier letters come first.
         with self._lock:
-            if match := self._match(Offer(src, *notes.frozen(body))):
+            if match := self._match(Offer(src, *metadata.frozen(body))):
                 self._start(match, self._receiver)
 
     def _on_answer(self, dst: int, body: list[Any]) -> None:
@@ -245,7 +250,7 @@ class Mailroom:
             self._backend.send(transfer.packed(self._backend.platform), dst)
 
     def _receive(self, transfer: Transfer, offer: Offer) -> Any:
-        target, refusal = transfer.parcel, transfer.refusal(offer)
+        target, refusal = transfer.packed_tree, transfer.refusal(offer)
         if error := self._refused(refusal, offer.src):
             self._answer(offer, refusal)
             raise error
@@ -255,11 +260,13 @@ class Mailroom:
             self._answer(offer, None)
         else:
             self._answer(offer, None)
-            packed = self._backend.recv(sum(byte_sizes(offer.layout)), offer.src, out)
+            packed = self._backend.recv(sum(byte_sizes(offer.signature)), offer.src, out)
         transfer.source = self._peers.members[offer.src]
         if target:
             return target.unpack(packed)
-        return Parcel.from_outline(offer.outline, "recv: tensor").unpack_like(packed, offer.layout)
+        return PackedTree.from_outline(offer.outline, "recv: tensor").unpack_like(
+            packed, offer.signature
+        )
 
     def _at_hand(self, offer: Offer) -> Buffer | None:
         if offer.letter:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rsdist.backends.call import Call
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.parcel import Layout, Parcel, byte_sizes, describe
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.packed_tree import PackedTree, Signature, byte_sizes, describe
 
 # Joining arrays costs a copy, which only small ones repay.
 LARGE_ARRAY = 1 << 18
@@ -18,8 +18,8 @@ _INTEGERS, _LISTS = (int, np.integer), (list, tuple)
 
 
 @functools.lru_cache(1024)
-def call_for(name: str, layout: Layout = (), *settings: str) -> Call:
-    return Call(name, settings, describe(layout))
+def call_for(name: str, signature: Signature = (), *settings: str) -> Call:
+    return Call(name, settings, describe(signature))
 
 
 @functools.lru_cache(1024)
@@ -29,11 +29,13 @@ def uneven_call_for(name: str, arrays: tuple[str, ...], *settings: str) -> Call:
 
 
 @functools.lru_cache(256)
-def buckets(layout: Layout, large: int = LARGE_ARRAY, limit: int = BUCKET) -> list[list[int]]:
+def buckets(signature: Signature, large: int = LARGE_ARRAY, limit: int = BUCKET) -> list[list[int]]:
     """Which arrays travel together: small ones of one dtype, up to `limit` bytes."""
     found: list[list[int]] = []
     filling: dict[str, tuple[list[int], int]] = {}
-    for index, ((_, dtype, _), size) in enumerate(zip(layout, byte_sizes(layout), strict=True)):
+    for index, ((_, dtype, _), size) in enumerate(
+        zip(signature, byte_sizes(signature), strict=True)
+    ):
         if size >= large:
             found.append([index])
             continue
@@ -54,28 +56,28 @@ def checked_rank(comm: Communicator, rank: Any, what: str) -> int:
     return operator.index(rank)
 
 
-def one_each(comm: Communicator, trees: Any, what: str) -> list[Parcel]:
+def one_each(comm: Communicator, trees: Any, what: str) -> list[PackedTree]:
     """A list argument with an entry for each rank."""
     if not isinstance(trees, _LISTS) or len(trees) != comm.size:
         found = f"has {len(trees)}" if isinstance(trees, _LISTS) else f"is {type(trees).__name__}"
         raise ValueError(f"{what} must be a list of {comm.size}, one for each rank, but {found}.")
-    return [Parcel(tree, f"{what}[{rank}]") for rank, tree in enumerate(trees)]
+    return [PackedTree(tree, f"{what}[{rank}]") for rank, tree in enumerate(trees)]
 
 
-def optional(tree: Any, what: str) -> Parcel | None:
-    return None if tree is None else Parcel(tree, what)
+def optional(tree: Any, what: str) -> PackedTree | None:
+    return None if tree is None else PackedTree(tree, what)
 
 
 @functools.lru_cache(1024)
-def without_shapes(layout: Layout, keep_from: int | None = None) -> tuple[str, ...]:
+def without_shapes(signature: Signature, keep_from: int | None = None) -> tuple[str, ...]:
     """Describes arrays whose sizes may differ: in every axis, or in those before `keep_from`."""
     return tuple(
         f"{path}{path and ': '}{dtype}{'' if keep_from is None else ['n', *shape[keep_from:]]}"
-        for path, dtype, shape in layout
+        for path, dtype, shape in signature
     )
 
 
-def check_sizes(output: Parcel, input: Parcel, ratio: tuple[int, int], what: str) -> None:
+def check_sizes(output: PackedTree, input: PackedTree, ratio: tuple[int, int], what: str) -> None:
     """Each output array must hold `ratio` times the elements of its input, of the same dtype."""
     more, fewer = ratio
     if len(output.leaves) != len(input.leaves) or any(
@@ -84,7 +86,7 @@ def check_sizes(output: Parcel, input: Parcel, ratio: tuple[int, int], what: str
     ):
         share = f"{more} times" if fewer == 1 else f"1/{fewer} of"
         raise ValueError(
-            f"{what}: the output is {describe(output.layout)} and the input "
-            f"{describe(input.layout)}. The output needs the input's dtype and {share} "
+            f"{what}: the output is {describe(output.signature)} and the input "
+            f"{describe(input.signature)}. The output needs the input's dtype and {share} "
             "its elements; or pass None."
         )

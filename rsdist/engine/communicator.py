@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.call import call_site
-from rsdist.compat.mailroom import Mailroom
-from rsdist.compat.work import Work
 from rsdist.control.worker import Worker
+from rsdist.engine.matching import Matcher
+from rsdist.engine.work import Work
 from rsdist.errors import MismatchError, NotInitializedError
 
 Task = Callable[[Any], Any]
@@ -23,20 +23,20 @@ class Communicator:
     A blocking call runs on the caller's thread unless it has to queue behind others.
 
     Attributes:
-        plans: Ready-made functions for repeated calls, kept by the operations.
+        prepared: Ready-made functions for repeated calls, kept by the operations.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: BaseBackend) -> None:
         self.backend, self.peers = backend, backend.peers
         self.rank, self.size = self.peers.rank, self.peers.size
-        self.mailroom = Mailroom(backend)
-        self.plans: dict[Any, Task] = {}
+        self.matcher = Matcher(backend)
+        self.prepared: dict[Any, Task] = {}
         self._queue: deque[Work] = deque()
         self._queueing, self._busy = threading.Lock(), threading.Lock()
         self._worker = Worker("collectives")
         self._closed = False
 
-    def run(self, what: str, task: Callable[[Backend], Any], async_op: bool) -> Any:
+    def run(self, what: str, task: Callable[[BaseBackend], Any], async_op: bool) -> Any:
         """Returns the task's result, or with `async_op` a `Work`."""
         if self.backend.platform:
             task = jax.enable_x64()(task)
@@ -73,11 +73,11 @@ class Communicator:
         if last and not last._ends_within(patience):
             self.peers.abandon("a collective", SystemExit("the group was closed"))
         self._worker.close()
-        self.mailroom.close()
+        self.matcher.close()
         self.peers.close()
         self.backend.close()
         self.peers.failure = NotInitializedError("it has been destroyed.")
-        self.plans.clear()
+        self.prepared.clear()
 
     def _submit(self, what: str, task: Task, argument: Any) -> Work:
         if self._closed:

@@ -9,13 +9,13 @@ from typing import Any
 
 
 def frozen(value: Any) -> Any:
-    """Turns the lists that JSON makes back into tuples."""
+    """LaunchOrder the lists that JSON makes back into tuples."""
     return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 
 @functools.lru_cache(256)
-def encode(note: Any) -> bytes:
-    return json.dumps(note).encode()
+def encode(details: Any) -> bytes:
+    return json.dumps(details).encode()
 
 
 @functools.lru_cache(256)

@@ -29,7 +29,7 @@ def warning_time(timeout: float) -> float:
     return min(timeout / 2, 60.0)
 
 
-class Vigil:
+class Deadline:
     """One wait for other ranks. The waiter calls `check` now and then, which ends a vain wait.
 
     Args:
@@ -76,7 +76,7 @@ class Vigil:
             self._warned = True
             ranks, detail = self.suspects(missing)
             if self._partners is not None:
-                # The mesh's own thread may be the one that checks, and cannot wait for answers.
+                # The control's own thread may be the one that checks, and cannot wait for answers.
                 self._question = peers.start_asking("progress")
             logger.warning(
                 "rsdist: %s has waited %.0f s for %s%s. It gives up at %g s.",
@@ -100,7 +100,7 @@ class Vigil:
             rank
             for rank in self._needed()
             if rank not in peers.left
-            and now - peers.mesh.lost.get(peers.members[rank], now) > _GRACE
+            and now - peers.control.lost.get(peers.members[rank], now) > _GRACE
         ]
         if ranks := [peers.members[rank] for rank in dead or self._left_early(now)]:
             how = "died or lost the network" if dead else "left the group before this call"
@@ -113,7 +113,7 @@ class Vigil:
             return self._suspects_of_a_transfer(self._partners)
         peers.waits_until = time.monotonic() + ANSWER_TIME + _GRACE
         progress = peers.progress()
-        reasons, unlinked = {}, set(peers.mesh.unlinked())
+        reasons, unlinked = {}, set(peers.control.unlinked())
         for rank in peers.others:
             if peers.members[rank] in unlinked and rank not in missing:
                 continue  # During start-up it could not be asked.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, Buffer, empty, join, recast, split
 from rsdist.backends.call import mismatch
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.leaves import Shape
-from rsdist.compat.operations.common import (
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.operands import Shape
+from rsdist.engine.operations.common import (
     buckets,
     call_for,
     check_sizes,
@@ -21,14 +21,14 @@ from rsdist.compat.operations.common import (
     uneven_call_for,
     without_shapes,
 )
-from rsdist.compat.parcel import Parcel, byte_sizes, describe
+from rsdist.engine.packed_tree import PackedTree, byte_sizes, describe
 
 
 def barrier(comm: Communicator, async_op: bool, timeout: float | None = None) -> Any:
-    def task(backend: Backend) -> None:
+    def task(backend: BaseBackend) -> None:
         usual, comm.peers.timeout = comm.peers.timeout, timeout or comm.peers.timeout
         try:
-            backend.meet(call_for("barrier"))
+            backend.handshake(call_for("barrier"))
         finally:
             comm.peers.timeout = usual
 
@@ -38,24 +38,24 @@ def barrier(comm: Communicator, async_op: bool, timeout: float | None = None) ->
 def broadcast(
     comm: Communicator, tensor: Any, root: Any, async_op: bool, bucket_bytes: int | None = None
 ) -> Any:
-    root, parcel = (
+    root, packed_tree = (
         checked_rank(comm, root, "broadcast: the root"),
-        Parcel(tensor, "broadcast: tensor"),
+        PackedTree(tensor, "broadcast: tensor"),
     )
     settings = [f"root={comm.peers.members[root]}"]
     if bucket_bytes is None:
-        groups = buckets(parcel.layout)
+        groups = buckets(packed_tree.signature)
     else:
-        groups = buckets(parcel.layout, bucket_bytes, bucket_bytes)
+        groups = buckets(packed_tree.signature, bucket_bytes, bucket_bytes)
         settings.append(f"buffer_size={bucket_bytes}")
-    call = call_for("broadcast", parcel.layout, *settings)
+    call = call_for("broadcast", packed_tree.signature, *settings)
 
-    def task(backend: Backend) -> Any:
+    def task(backend: BaseBackend) -> Any:
         if not groups:
-            backend.meet(call)
+            backend.handshake(call)
         results = {}
         for bucket in groups:
-            leaves = [parcel.leaves[index] for index in bucket]
+            leaves = [packed_tree.leaves[index] for index in bucket]
             sizes, dtype = [leaf.size for leaf in leaves], leaves[0].dtype
             length = sum(sizes) * dtype.itemsize
             if root == comm.rank:
@@ -70,7 +70,9 @@ def broadcast(
                 for index, leaf, flat in zip(bucket, leaves, flats, strict=True):
                     results[index] = leaf.write(flat)
         return (
-            tensor if root == comm.rank else parcel.rebuild([results[i] for i in sorted(results)])
+            tensor
+            if root == comm.rank
+            else packed_tree.rebuild([results[i] for i in sorted(results)])
         )
 
     return comm.run("broadcast", task, async_op)
@@ -78,15 +80,15 @@ def broadcast(
 
 def all_gather_single(comm: Communicator, output: Any, input: Any, async_op: bool) -> Any:
     what, count = "all_gather_single", comm.size
-    source, target = Parcel(input, f"{what}: input"), optional(output, f"{what}: output")
+    source, target = PackedTree(input, f"{what}: input"), optional(output, f"{what}: output")
     if target:
         check_sizes(target, source, (count, 1), what)
-    call = call_for(what, source.layout)
+    call = call_for(what, source.signature)
     shapes = [(count * math.prod(leaf.shape[:1]), *leaf.shape[1:]) for leaf in source.leaves]
 
-    def task(backend: Backend) -> Any:
+    def task(backend: BaseBackend) -> Any:
         mine = source.pack(backend.platform)
-        landing = _Landing(backend, source, target, [byte_sizes(source.layout)] * count)
+        landing = _Landing(backend, source, target, [byte_sizes(source.signature)] * count)
         return landing.finish(backend.all_gather(call, mine, landing.sizes, landing.outs), shapes)
 
     return comm.run(what, task, async_op)
@@ -96,21 +98,21 @@ def all_to_all_single(
     comm: Communicator, output: Any, input: Any, output_rows: Any, input_rows: Any, async_op: bool
 ) -> Any:
     what, me = "all_to_all_single", comm.rank
-    source, target = Parcel(input, f"{what}: input"), optional(output, f"{what}: output")
+    source, target = PackedTree(input, f"{what}: input"), optional(output, f"{what}: output")
     sent = _rows(comm, source, input_rows, f"{what}: input")
     expected = _rows(comm, target, output_rows, f"{what}: output")
-    row_layout = without_shapes(source.layout, keep_from=1)
-    if target and without_shapes(target.layout, keep_from=1) != row_layout:
+    row_signature = without_shapes(source.signature, keep_from=1)
+    if target and without_shapes(target.signature, keep_from=1) != row_signature:
         raise ValueError(
-            f"{what}: the output {describe(target.layout)} may differ from the input "
-            f"{describe(source.layout)} only in the length of the first axis."
+            f"{what}: the output {describe(target.signature)} may differ from the input "
+            f"{describe(source.signature)} only in the length of the first axis."
         )
-    call = uneven_call_for(what, row_layout)
+    call = uneven_call_for(what, row_signature)
     widths = [math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in source.leaves]
 
-    def task(backend: Backend) -> Any:
+    def task(backend: BaseBackend) -> Any:
         pieces = _cut(source, backend.platform, sent, widths)
-        rows, wishes = zip(*backend.meet(call, (sent, expected)), strict=True)
+        rows, wishes = zip(*backend.handshake(call, (sent, expected)), strict=True)
         arriving = list(zip(*rows, strict=True))
         if any(wish not in (None, column) for wish, column in zip(wishes, arriving, strict=True)):
             raise mismatch(comm.peers, call, f" sends {sent} rows and expects {expected or 'any'}")
@@ -124,7 +126,7 @@ def all_to_all_single(
 
 
 def _cut(
-    source: Parcel, platform: str | None, rows: Sequence[int], widths: list[int]
+    source: PackedTree, platform: str | None, rows: Sequence[int], widths: list[int]
 ) -> list[Buffer]:
     """The bytes for each rank: its rows of every array, which are `widths[i]` bytes each."""
     if len(widths) == 1:
@@ -144,9 +146,9 @@ class _Landing:
 
     def __init__(
         self,
-        backend: Backend,
-        source: Parcel,
-        target: Parcel | None,
+        backend: BaseBackend,
+        source: PackedTree,
+        target: PackedTree | None,
         lengths: Sequence[Sequence[int]],
         in_place: bool = True,
     ) -> None:
@@ -167,26 +169,28 @@ class _Landing:
             packed = join(list(itertools.chain(*zip(*cut, strict=True))))
         if self._target:
             return self._target.unpack(packed)
-        entries = zip(self._source.layout, shapes, strict=True)
+        entries = zip(self._source.signature, shapes, strict=True)
         return self._source.unpack_like(
             packed, tuple((p, name, shape) for (p, name, _), shape in entries)
         )
 
 
-def _overlaps(memory: np.ndarray, source: Parcel) -> bool:
+def _overlaps(memory: np.ndarray, source: PackedTree) -> bool:
     return source.storage is not None and np.may_share_memory(memory, source.storage)
 
 
-def _rows(comm: Communicator, parcel: Parcel | None, given: Any, what: str) -> Any:
+def _rows(comm: Communicator, packed_tree: PackedTree | None, given: Any, what: str) -> Any:
     """How many rows go to, or come from, each rank; None if neither argument says."""
     rows = None if given is None or not len(given) else tuple(map(int, given))
     if rows and (len(rows) != comm.size or min(rows) < 0):
         raise ValueError(f"{what}_split_sizes must be {comm.size} counts of rows, not {rows}.")
-    if parcel is None:
+    if packed_tree is None:
         return rows
-    lengths = {leaf.shape[0] if leaf.shape else None for leaf in parcel.leaves}
+    lengths = {leaf.shape[0] if leaf.shape else None for leaf in packed_tree.leaves}
     if len(lengths) != 1 or (length := lengths.pop()) is None:
-        raise ValueError(f"{what} {describe(parcel.layout)} needs a first axis of one length.")
+        raise ValueError(
+            f"{what} {describe(packed_tree.signature)} needs a first axis of one length."
+        )
     rows = rows or (length // comm.size,) * comm.size
     if sum(rows) != length:
         raise ValueError(

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rsdist.backends import gaps
-from rsdist.backends.base import Backend
+from rsdist.backends import fallbacks
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import Buffer, join, overlap, split
 from rsdist.backends.call import Call
 from rsdist.collectives.ops import ReduceOp, check_dtype
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.leaves import KeyLeaf, Shape, tensor_view
-from rsdist.compat.operations.common import (
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.operands import KeyOperand, Shape, tensor_view
+from rsdist.engine.operations.common import (
     buckets,
     call_for,
     check_sizes,
@@ -22,9 +22,9 @@ from rsdist.compat.operations.common import (
     optional,
     without_shapes,
 )
-from rsdist.compat.parcel import Layout, Parcel, describe
+from rsdist.engine.packed_tree import PackedTree, Signature, describe
 
-_PLANS_KEPT = 1024
+_PREPARED_KEPT = 1024
 _ndarray = np.ndarray
 
 
@@ -35,10 +35,12 @@ def all_reduce(comm: Communicator, tensor: Any, op: Any, async_op: bool) -> Any:
     array = tensor if type(tensor) is _ndarray else tensor_view(tensor, comm.backend.lets_go)
     if array is None or not array.flags.carray:
         return _reduce(comm, tensor, op, None, async_op)
-    plan = comm.plans.get(key := (array.dtype, array.shape, op)) or _plan(comm, key, array, op)
-    if plan is None:
+    prepared = comm.prepared.get(key := (array.dtype, array.shape, op)) or _prepare(
+        comm, key, array, op
+    )
+    if prepared is None:
         return _reduce(comm, tensor, op, None, async_op)
-    comm.run_now("all_reduce", plan, array)
+    comm.run_now("all_reduce", prepared, array)
     return tensor
 
 
@@ -53,15 +55,15 @@ def reduce_scatter(comm: Communicator, output: Any, inputs: Any, op: Any, async_
         optional(output, f"{what}: output"),
     )
     mine, op = pieces[comm.rank], checked_op(op, pieces[0], what)
-    if len({without_shapes(piece.layout) for piece in pieces}) > 1:
+    if len({without_shapes(piece.signature) for piece in pieces}) > 1:
         raise ValueError(f"{what}: the entries of input_list differ in dtype or structure.")
     if target:
         check_sizes(target, mine, (1, 1), what)
-    call = call_for(what, sum((piece.layout for piece in pieces), ()), f"op={op.name}")
+    call = call_for(what, sum((piece.signature for piece in pieces), ()), f"op={op.name}")
 
-    def task(backend: Backend) -> Any:
+    def task(backend: BaseBackend) -> Any:
         flats = [[leaf.read(backend.platform) for leaf in piece.leaves] for piece in pieces]
-        totals = _scatter_sums(backend, call, pieces[0].layout, flats, op, target)
+        totals = _scatter_sums(backend, call, pieces[0].signature, flats, op, target)
         return _results(target, mine, totals, [leaf.shape for leaf in mine.leaves])
 
     return comm.run(what, task, async_op)
@@ -71,52 +73,56 @@ def reduce_scatter_single(
     comm: Communicator, output: Any, input: Any, op: Any, async_op: bool
 ) -> Any:
     what, count = "reduce_scatter_single", comm.size
-    source, target = Parcel(input, f"{what}: input"), optional(output, f"{what}: output")
+    source, target = PackedTree(input, f"{what}: input"), optional(output, f"{what}: output")
     op = checked_op(op, source, what)
     if target:
         check_sizes(target, source, (1, count), what)
     elif any(not leaf.shape or leaf.shape[0] % count for leaf in source.leaves):
         raise ValueError(
-            f"{what}: the first axis of {describe(source.layout)} does not divide among "
+            f"{what}: the first axis of {describe(source.signature)} does not divide among "
             f"{count} ranks. Pad it, or use reduce_scatter with a list of unequal pieces."
         )
-    call = call_for(what, source.layout, f"op={op.name}")
+    call = call_for(what, source.signature, f"op={op.name}")
 
-    def task(backend: Backend) -> Any:
+    def task(backend: BaseBackend) -> Any:
         rows = [
             split(leaf.read(backend.platform), [leaf.size // count] * count)
             for leaf in source.leaves
         ]
         flats = [[row[rank] for row in rows] for rank in range(count)]
-        totals = _scatter_sums(backend, call, source.layout, flats, op, target)
+        totals = _scatter_sums(backend, call, source.signature, flats, op, target)
         shapes = [] if target else [(x.shape[0] // count, *x.shape[1:]) for x in source.leaves]
         return _results(target, source, totals, shapes)
 
     return comm.run(what, task, async_op)
 
 
-def _plan(comm: Communicator, key: Any, array: np.ndarray, op: Any) -> Callable[[Any], Any] | None:
-    parcel = Parcel(array, "all_reduce: tensor")
-    op = checked_op(op, parcel, "all_reduce")
+def _prepare(
+    comm: Communicator, key: Any, array: np.ndarray, op: Any
+) -> Callable[[Any], Any] | None:
+    packed_tree = PackedTree(array, "all_reduce: tensor")
+    op = checked_op(op, packed_tree, "all_reduce")
     if not array.dtype.isnative or not comm.backend.reduces(array.dtype, op):
         return None
-    if len(comm.plans) == _PLANS_KEPT:
-        comm.plans.clear()
-    call = call_for("all_reduce", parcel.layout, f"op={op.name}")
-    comm.plans[key] = plan = comm.backend.in_place_all_reduce(call, array.dtype, array.shape, op)
-    return plan
+    if len(comm.prepared) == _PREPARED_KEPT:
+        comm.prepared.clear()
+    call = call_for("all_reduce", packed_tree.signature, f"op={op.name}")
+    comm.prepared[key] = prepared = comm.backend.in_place_all_reduce(
+        call, array.dtype, array.shape, op
+    )
+    return prepared
 
 
 def _reduce(comm: Communicator, tensor: Any, op: Any, root: int | None, async_op: bool) -> Any:
     what = "all_reduce" if root is None else "reduce"
-    parcel = Parcel(tensor, f"{what}: tensor")
-    op, leaves = checked_op(op, parcel, what), parcel.leaves
+    packed_tree = PackedTree(tensor, f"{what}: tensor")
+    op, leaves = checked_op(op, packed_tree, what), packed_tree.leaves
     rooted = [] if root is None else [f"root={comm.peers.members[root]}"]
-    call = call_for(what, parcel.layout, f"op={op.name}", *rooted)
+    call = call_for(what, packed_tree.signature, f"op={op.name}", *rooted)
     keeps = root in (None, comm.rank)
 
-    def task(backend: Backend) -> Any:
-        groups = _buckets_or_meeting(backend, call, parcel.layout)
+    def task(backend: BaseBackend) -> Any:
+        groups = _buckets_or_meeting(backend, call, packed_tree.signature)
         flats = [leaf.read(backend.platform) for leaf in leaves]
         # Tied weights must not be reduced in place, which would do it twice.
         in_place = keeps and (len(groups) == 1 or not overlap(flats))
@@ -124,34 +130,36 @@ def _reduce(comm: Communicator, tensor: Any, op: Any, root: int | None, async_op
         for bucket in groups:
             parts = [flats[index] for index in bucket]
             out = leaves[bucket[0]].storage if in_place and len(bucket) == 1 else None
-            _spread(gaps.reduce(backend, call, join(parts), op, root, out), parts, bucket, totals)
-        return _results(parcel, parcel, totals, []) if keeps else tensor
+            _spread(
+                fallbacks.reduce(backend, call, join(parts), op, root, out), parts, bucket, totals
+            )
+        return _results(packed_tree, packed_tree, totals, []) if keeps else tensor
 
     return comm.run(what, task, async_op)
 
 
 def _scatter_sums(
-    backend: Backend,
+    backend: BaseBackend,
     call: Call,
-    layout: Layout,
+    signature: Signature,
     flats: list[list[Buffer]],
     op: ReduceOp,
-    target: Parcel | None,
+    target: PackedTree | None,
 ) -> list[Buffer]:
     """`flats[r][i]` is this rank's part of array i for rank r."""
-    totals: list[Buffer] = [None] * len(layout)
-    for bucket in _buckets_or_meeting(backend, call, layout):
+    totals: list[Buffer] = [None] * len(signature)
+    for bucket in _buckets_or_meeting(backend, call, signature):
         pieces = [[row[index] for index in bucket] for row in flats]
-        out = target.leaves[0].storage if target and len(layout) == 1 else None
-        total = gaps.reduce_scatter(backend, call, [join(piece) for piece in pieces], op, out)
+        out = target.leaves[0].storage if target and len(signature) == 1 else None
+        total = fallbacks.reduce_scatter(backend, call, [join(piece) for piece in pieces], op, out)
         _spread(total, pieces[backend.peers.rank], bucket, totals)
     return totals
 
 
-def _buckets_or_meeting(backend: Backend, call: Call, layout: Layout) -> list[list[int]]:
-    if not layout:
-        backend.meet(call)
-    return buckets(layout)
+def _buckets_or_meeting(backend: BaseBackend, call: Call, signature: Signature) -> list[list[int]]:
+    if not signature:
+        backend.handshake(call)
+    return buckets(signature)
 
 
 def _spread(total: Buffer, parts: list[Buffer], bucket: list[int], totals: list[Buffer]) -> None:
@@ -161,7 +169,7 @@ def _spread(total: Buffer, parts: list[Buffer], bucket: list[int], totals: list[
 
 
 def _results(
-    target: Parcel | None, model: Parcel, flats: Sequence[Buffer], shapes: Sequence[Shape]
+    target: PackedTree | None, model: PackedTree, flats: Sequence[Buffer], shapes: Sequence[Shape]
 ) -> Any:
     if target:
         return target.rebuild([x.write(flat) for x, flat in zip(target.leaves, flats, strict=True)])
@@ -169,18 +177,18 @@ def _results(
     return model.rebuild([leaf.like(flat, shape) for leaf, flat, shape in parts])
 
 
-def checked_op(op: Any, parcel: Parcel, what: str) -> ReduceOp:
+def checked_op(op: Any, packed_tree: PackedTree, what: str) -> ReduceOp:
     # torch's ReduceOp has the same names, on the object itself or on its `op`.
     op = op if type(op) is ReduceOp else ReduceOp(getattr(getattr(op, "op", op), "name", op))
-    if any(type(leaf) is KeyLeaf for leaf in parcel.leaves):
+    if any(type(leaf) is KeyOperand for leaf in packed_tree.leaves):
         raise TypeError(
             f"{what} cannot reduce random keys. Move them with broadcast or all_gather."
         )
-    _check_dtypes(op, parcel.layout, what)
+    _check_dtypes(op, packed_tree.signature, what)
     return op
 
 
 @functools.lru_cache(1024)
-def _check_dtypes(op: ReduceOp, layout: Layout, what: str) -> None:
-    for path, dtype, _ in layout:
+def _check_dtypes(op: ReduceOp, signature: Signature, what: str) -> None:
+    for path, dtype, _ in signature:
         check_dtype(op, np.dtype(dtype), f"{what}: tensor{path}")

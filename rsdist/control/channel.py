@@ -31,7 +31,7 @@ class _Link:
     sending: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Mesh:
+class ControlChannel:
     """Lines of JSON between ranks, read by one background thread.
 
     A message goes to the handler of its topic, or waits in an inbox until it is collected.
@@ -53,7 +53,7 @@ class Mesh:
         self._listener: socket.socket | None = None
         self._alarm, self._bell = socket.socketpair()
         self._selector.register(self._alarm, selectors.EVENT_READ)
-        self._reader = threading.Thread(target=self._read, name="rsdist-mesh", daemon=True)
+        self._reader = threading.Thread(target=self._read, name="rsdist-control", daemon=True)
         self._reader.start()
         forking.holders.add(self)
 

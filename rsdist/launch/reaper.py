@@ -1,4 +1,4 @@
-"""The program that ends what is left of a job: `janitor.py MARK`.
+"""The program that ends what is left of a job: `reaper.py MARK`.
 
 The supervisor sends it each rank's process id, and it acts when its input ends, as that does even
 if the supervisor is killed. The job is those ranks, every process that has the environment

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rsdist.backends import notes
+from rsdist.backends import metadata
 from rsdist.backends.buffers import Buffer
 from rsdist.backends.call import call_site
-from rsdist.backends.shm.letterbox import Letter
-from rsdist.compat.parcel import UNPICKLABLE, Layout, Outline, Parcel, summarize
-from rsdist.compat.work import Work
+from rsdist.backends.shm.eager_queue import Letter
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil
+from rsdist.engine.packed_tree import UNPICKLABLE, Outline, PackedTree, Signature, summarize
+from rsdist.engine.work import Work
 from rsdist.errors import DistError
 
 _CAUSES = {
@@ -25,15 +25,15 @@ class Offer(NamedTuple):
     src: int
     number: int
     tag: int
-    layout: Layout
+    signature: Signature
     outline: Outline
     site: str
     letter: Letter | None = None
 
     @classmethod
     def of(cls, letter: Letter) -> "Offer":
-        ((tag, layout, outline, site),) = notes.decode(letter.label)
-        return cls(letter.src, 0, tag, layout, outline, site, letter)
+        ((tag, signature, outline, site),) = metadata.decode(letter.label)
+        return cls(letter.src, 0, tag, signature, outline, site, letter)
 
 
 class Transfer(Work):
@@ -48,14 +48,14 @@ class Transfer(Work):
         self,
         peers: Peers,
         what: str,
-        parcel: Parcel | None,
+        packed_tree: PackedTree | None,
         peer: Any,
         tag: int,
         attend: Callable[["Transfer", float | None], None] | None,
     ) -> None:
         partners = (peers.others or [peers.rank]) if peer is None else [peer]
         super().__init__(peers, f"{what} with tag {tag}" if tag else what, partners)
-        self.what, self.parcel, self.peer, self.tag = self._what, parcel, peer, tag
+        self.what, self.packed_tree, self.peer, self.tag = self._what, packed_tree, peer, tag
         self.site = call_site()
         self.source: int | None = None
         self.cargo: Buffer | None = None
@@ -69,8 +69,8 @@ class Transfer(Work):
 
     def packed(self, platform: str | None) -> Buffer:
         """The bytes to send."""
-        assert self.parcel is not None
-        return self.parcel.pack(platform) if self.cargo is None else self.cargo
+        assert self.packed_tree is not None
+        return self.packed_tree.pack(platform) if self.cargo is None else self.cargo
 
     def accepts(self, offer: Offer) -> bool:
         return self.tag == offer.tag and self.peer in (None, offer.src)
@@ -78,40 +78,40 @@ class Transfer(Work):
     def refusal(self, offer: Offer) -> str | None:
         """Why this receive cannot take the offer's arrays."""
         members = self._peers.members
-        if self.parcel is None and offer.outline[0] == UNPICKLABLE:
+        if self.packed_tree is None and offer.outline[0] == UNPICKLABLE:
             return (
                 f"rank {members[self._peers.rank]} passed None to recv at {self.site}, and the "
                 f"tree of rank {members[offer.src]} cannot be pickled. Pass a tree to fill."
             )
-        if self.parcel is None or self.parcel.layout == offer.layout:
+        if self.packed_tree is None or self.packed_tree.signature == offer.signature:
             return None
         return (
             f"A send and its receive do not fit together (tag {offer.tag}):\n"
-            f"  rank {members[offer.src]}: send({summarize(offer.layout)}) at {offer.site}\n"
-            f"  rank {members[self._peers.rank]}: recv({summarize(self.parcel.layout)}) "
+            f"  rank {members[offer.src]}: send({summarize(offer.signature)}) at {offer.site}\n"
+            f"  rank {members[self._peers.rank]}: recv({summarize(self.packed_tree.signature)}) "
             f"at {self.site}\n"
             "Give both the same dtype and shape. "
             "No buffer was changed, and the group is still usable."
         )
 
     @functools.cached_property
-    def _vigil(self) -> Vigil:
+    def _deadline(self) -> Deadline:
         cause = _CAUSES["send" if self._is_send else "recv"].format(self.tag)
-        vigil = Vigil(self._peers, self.what, self._partners, self._timeout, cause)
-        vigil.start = self._start
-        return vigil
+        deadline = Deadline(self._peers, self.what, self._partners, self._timeout, cause)
+        deadline.start = self._start
+        return deadline
 
     def verdict(self) -> DistError | None:
         """The error that ends the wait for a match, if that has become vain."""
         try:
-            self._vigil.check()
+            self._deadline.check()
         except DistError as error:
             return error
         return None
 
     def end(self, result: Any, error: BaseException | None) -> None:
         self.cargo = None
-        self._end(self.parcel.tree if self._is_send and self.parcel else result, error)
+        self._end(self.packed_tree.tree if self._is_send and self.packed_tree else result, error)
 
     def sleep(self, seconds: float) -> None:
         super()._ends_within(seconds)

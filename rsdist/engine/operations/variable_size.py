@@ -7,20 +7,20 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rsdist.backends.base import Backend
+from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import NOTHING, Buffer, Out, empty
 from rsdist.backends.call import Call, mismatch
-from rsdist.compat.communicator import Communicator
-from rsdist.compat.operations.common import (
+from rsdist.engine.communicator import Communicator
+from rsdist.engine.operations.common import (
     checked_rank,
     one_each,
     optional,
     uneven_call_for,
     without_shapes,
 )
-from rsdist.compat.parcel import Layout, Parcel, byte_sizes, summarize
+from rsdist.engine.packed_tree import PackedTree, Signature, byte_sizes, summarize
 
-Parcels = Sequence[Parcel | None]
+PackedTrees = Sequence[PackedTree | None]
 
 _ON_PICKLES = {"all_gather_object", "gather_object", "scatter_object_list"}
 
@@ -28,19 +28,21 @@ _ON_PICKLES = {"all_gather_object", "gather_object", "scatter_object_list"}
 def all_gather(
     comm: Communicator, outputs: Any, tensor: Any, async_op: bool, what: str = "all_gather"
 ) -> Any:
-    source = Parcel(tensor, f"{what}: tensor")
+    source = PackedTree(tensor, f"{what}: tensor")
     targets = _targets(comm, outputs, f"{what}: tensor_list")
-    call = uneven_call_for(what, without_shapes(source.layout))
+    call = uneven_call_for(what, without_shapes(source.signature))
 
-    def task(backend: Backend) -> Any:
-        agreement = _agree_on_gathering(backend.meet(call, (source.layout, _layouts(targets))))
+    def task(backend: BaseBackend) -> Any:
+        agreement = _agree_on_gathering(
+            backend.handshake(call, (source.signature, _signatures(targets)))
+        )
         if agreement is None:
             raise mismatch(comm.peers, call, _remark([source], targets))
-        layouts, sizes = agreement
+        signatures, sizes = agreement
         arrived = backend.all_gather(
             call, source.pack(backend.platform), sizes, _outs(call, targets, sizes)
         )
-        return _fill(outputs, _unpack(arrived, layouts, targets, lambda: source))
+        return _fill(outputs, _unpack(arrived, signatures, targets, lambda: source))
 
     return comm.run(what, task, async_op)
 
@@ -48,16 +50,23 @@ def all_gather(
 def gather(
     comm: Communicator, tensor: Any, outputs: Any, root: Any, async_op: bool, what: str = "gather"
 ) -> Any:
-    root, source = checked_rank(comm, root, f"{what}: the root"), Parcel(tensor, f"{what}: tensor")
+    root, source = (
+        checked_rank(comm, root, f"{what}: the root"),
+        PackedTree(tensor, f"{what}: tensor"),
+    )
     is_root = comm.rank == root
     targets = _targets(comm, outputs if is_root else None, f"{what}: gather_list")
-    call = uneven_call_for(what, without_shapes(source.layout), f"root={comm.peers.members[root]}")
+    call = uneven_call_for(
+        what, without_shapes(source.signature), f"root={comm.peers.members[root]}"
+    )
     sources = [source if rank == root else None for rank in range(comm.size)]
 
-    def task(backend: Backend) -> Any:
-        arrived, layouts, _ = _route(backend, call, sources, targets)
+    def task(backend: BaseBackend) -> Any:
+        arrived, signatures, _ = _route(backend, call, sources, targets)
         return (
-            _fill(outputs, _unpack(arrived, layouts, targets, lambda: source)) if is_root else None
+            _fill(outputs, _unpack(arrived, signatures, targets, lambda: source))
+            if is_root
+            else None
         )
 
     return comm.run(what, task, async_op)
@@ -68,7 +77,7 @@ def scatter(
 ) -> Any:
     root = checked_rank(comm, root, f"{what}: the root")
     target = optional(output, f"{what}: tensor")
-    sources: Parcels = [None] * comm.size
+    sources: PackedTrees = [None] * comm.size
     outlines = None
     if comm.rank == root:
         sources = pieces = one_each(comm, inputs, f"{what}: the root's scatter_list")
@@ -76,13 +85,15 @@ def scatter(
     call = uneven_call_for(what, (), f"root={comm.peers.members[root]}")
     targets = [target if rank == root else None for rank in range(comm.size)]
 
-    def task(backend: Backend) -> Any:
-        arrived, layouts, extras = _route(backend, call, sources, targets, outlines)
+    def task(backend: BaseBackend) -> Any:
+        arrived, signatures, extras = _route(backend, call, sources, targets, outlines)
 
-        def model() -> Parcel:
-            return sources[root] or Parcel.from_outline(extras[root][comm.rank], f"{what}: tensor")
+        def model() -> PackedTree:
+            return sources[root] or PackedTree.from_outline(
+                extras[root][comm.rank], f"{what}: tensor"
+            )
 
-        return _unpack([arrived[root]], [layouts[root]], [target], model)[0]
+        return _unpack([arrived[root]], [signatures[root]], [target], model)[0]
 
     return comm.run(what, task, async_op)
 
@@ -90,27 +101,27 @@ def scatter(
 def all_to_all(comm: Communicator, outputs: Any, inputs: Any, async_op: bool) -> Any:
     sources = one_each(comm, inputs, "all_to_all: input_tensor_list")
     targets = _targets(comm, outputs, "all_to_all: output_tensor_list")
-    kinds = {without_shapes(source.layout) for source in sources}
+    kinds = {without_shapes(source.signature) for source in sources}
     if len(kinds) > 1:
         raise ValueError(
             "all_to_all: the entries of input_tensor_list differ in dtype or structure."
         )
     call = uneven_call_for("all_to_all", kinds.pop())
 
-    def task(backend: Backend) -> Any:
-        arrived, layouts, _ = _route(backend, call, sources, targets)
-        return _fill(outputs, _unpack(arrived, layouts, targets, lambda: sources[comm.rank]))
+    def task(backend: BaseBackend) -> Any:
+        arrived, signatures, _ = _route(backend, call, sources, targets)
+        return _fill(outputs, _unpack(arrived, signatures, targets, lambda: sources[comm.rank]))
 
     return comm.run("all_to_all", task, async_op)
 
 
 def _route(
-    backend: Backend, call: Call, sources: Parcels, targets: Parcels, extra: Any = None
-) -> tuple[list[Buffer], Sequence[Layout], Sequence[Any]]:
-    """Sends `sources[r]` to each rank r. Returns what came, its layouts, and every `extra`."""
+    backend: BaseBackend, call: Call, sources: PackedTrees, targets: PackedTrees, extra: Any = None
+) -> tuple[list[Buffer], Sequence[Signature], Sequence[Any]]:
+    """Sends `sources[r]` to each rank r. Returns what came, its signatures, and every `extra`."""
     pieces = [source.pack(backend.platform) if source else NOTHING for source in sources]
-    notes = backend.meet(call, (_layouts(sources), _layouts(targets), extra))
-    if (agreement := _agree_on_routes(notes)) is None:
+    everyone = backend.handshake(call, (_signatures(sources), _signatures(targets), extra))
+    if (agreement := _agree_on_routes(everyone)) is None:
         raise mismatch(backend.peers, call, _remark(sources, targets))
     arriving, sizes, extras = agreement
     outs = _outs(call, targets, (row[backend.peers.rank] for row in sizes))
@@ -119,44 +130,46 @@ def _route(
 
 
 @functools.lru_cache(256)
-def _agree_on_gathering(notes: Any) -> tuple[Sequence[Layout], list[int]] | None:
-    """Each rank's layout and bytes; None if some rank expects others."""
-    layouts, wishes = zip(*notes, strict=True)
-    if not all(_fits(layouts, wish) for wish in wishes):
+def _agree_on_gathering(everyone: Any) -> tuple[Sequence[Signature], list[int]] | None:
+    """Each rank's signature and bytes; None if some rank expects others."""
+    signatures, wishes = zip(*everyone, strict=True)
+    if not all(_fits(signatures, wish) for wish in wishes):
         return None
-    return layouts, [_length(layout) for layout in layouts]
+    return signatures, [_length(signature) for signature in signatures]
 
 
 @functools.lru_cache(256)
-def _agree_on_routes(notes: Any) -> tuple[list[Any], list[list[int]], Sequence[Any]] | None:
+def _agree_on_routes(everyone: Any) -> tuple[list[Any], list[list[int]], Sequence[Any]] | None:
     """What reaches each rank, the bytes between each pair, and the extras; None on a misfit."""
-    offers, wishes, extras = zip(*notes, strict=True)
+    offers, wishes, extras = zip(*everyone, strict=True)
     arriving = list(zip(*offers, strict=True))
     if not all(map(_fits, arriving, wishes)):
         return None
-    return arriving, [[_length(layout) for layout in row] for row in offers], extras
+    return arriving, [[_length(signature) for signature in row] for row in offers], extras
 
 
-def _targets(comm: Communicator, outputs: Any, what: str) -> Parcels:
+def _targets(comm: Communicator, outputs: Any, what: str) -> PackedTrees:
     """None, an empty list and a list of None all ask for new arrays."""
     if outputs is None or (isinstance(outputs, list) and all(tree is None for tree in outputs)):
         return [None] * comm.size
     return one_each(comm, outputs, what)
 
 
-def _layouts(parcels: Parcels) -> tuple[Layout | None, ...]:
-    return tuple([parcel.layout if parcel else None for parcel in parcels])
+def _signatures(packed_trees: PackedTrees) -> tuple[Signature | None, ...]:
+    return tuple([packed_tree.signature if packed_tree else None for packed_tree in packed_trees])
 
 
-def _fits(layouts: Sequence[Layout], wishes: Sequence[Layout | None]) -> bool:
-    return all(wish in (None, layout) for layout, wish in zip(layouts, wishes, strict=True))
+def _fits(signatures: Sequence[Signature], wishes: Sequence[Signature | None]) -> bool:
+    return all(
+        wish in (None, signature) for signature, wish in zip(signatures, wishes, strict=True)
+    )
 
 
-def _length(layout: Layout | None) -> int:
-    return sum(byte_sizes(layout)) if layout else 0
+def _length(signature: Signature | None) -> int:
+    return sum(byte_sizes(signature)) if signature else 0
 
 
-def _outs(call: Call, targets: Parcels, sizes: Iterable[int]) -> list[Out]:
+def _outs(call: Call, targets: PackedTrees, sizes: Iterable[int]) -> list[Out]:
     if call.name in _ON_PICKLES:
         # Cutting them apart on a device would compile anew for every size.
         return [empty(size) for size in sizes]
@@ -165,13 +178,13 @@ def _outs(call: Call, targets: Parcels, sizes: Iterable[int]) -> list[Out]:
 
 def _unpack(
     arrived: Sequence[Buffer],
-    layouts: Sequence[Layout],
-    targets: Parcels,
-    model: Callable[[], Parcel],
+    signatures: Sequence[Signature],
+    targets: PackedTrees,
+    model: Callable[[], PackedTree],
 ) -> list[Any]:
     return [
-        target.unpack(packed) if target else model().unpack_like(packed, layout)
-        for packed, layout, target in zip(arrived, layouts, targets, strict=True)
+        target.unpack(packed) if target else model().unpack_like(packed, signature)
+        for packed, signature, target in zip(arrived, signatures, targets, strict=True)
     ]
 
 
@@ -183,9 +196,9 @@ def _fill(outputs: Any, results: list[Any]) -> list[Any]:
     return outputs
 
 
-def _remark(sources: Parcels, targets: Parcels) -> str:
+def _remark(sources: PackedTrees, targets: PackedTrees) -> str:
     sent, expected = (
-        ", ".join(summarize(parcel.layout) for parcel in parcels if parcel)
-        for parcels in (sources, targets)
+        ", ".join(summarize(packed_tree.signature) for packed_tree in packed_trees if packed_tree)
+        for packed_trees in (sources, targets)
     )
     return f" sends {sent or 'nothing'}" + (f" and expects {expected}" if expected else "")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+from rsdist.control.deadline import Deadline, name_ranks
 from rsdist.control.peers import Peers
-from rsdist.control.vigil import Vigil, name_ranks
 from rsdist.errors import DistTimeoutError
 from rsdist.timeouts import as_seconds
 
@@ -35,7 +35,7 @@ class Work:
         """
         seconds = as_seconds(timeout) if timeout else None
         if not self._ends_within(seconds):
-            ranks, detail = Vigil(self._peers, self._what, self._partners).suspects()
+            ranks, detail = Deadline(self._peers, self._what, self._partners).suspects()
             raise DistTimeoutError(
                 f"{self._what} is still waiting for {name_ranks(ranks)} "
                 f"after {seconds:g} s{detail}.",

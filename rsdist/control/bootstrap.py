@@ -1,0 +1,138 @@
+"""Start-up: the ranks report to a store, then connect to each other.
+
+Each rank makes a fixed number of small requests, so the store's traffic grows linearly. The table
+of addresses, which every rank needs whole, travels over the new connections.
+"""
+
+import contextlib
+import secrets
+import time
+from typing import NamedTuple
+
+from rsdist.control import address as addresses
+from rsdist.control.channel import ControlChannel
+from rsdist.control.deadline import Deadline, logger, name_ranks, warning_time
+from rsdist.control.peers import Peers
+from rsdist.errors import DistTimeoutError, MismatchError
+from rsdist.stores import PrefixStore, Store
+
+_WHAT = "start-up"
+
+
+class RankInfo(NamedTuple):
+    """How a rank takes part in a bootstrap."""
+
+    rank: int
+    size: int
+    timeout: float
+    master: str | None = None
+    address: str | None = None
+
+
+def connect(store: Store, info: RankInfo) -> Peers:
+    """Waits for every rank, and returns all of them as peers on a new control channel."""
+    address = info.address or addresses.from_environment()
+    if info.size == 1:
+        control = ControlChannel(0, 1, address or addresses.LOOPBACK, info.timeout)
+        return Peers(control, "job", [0], info.timeout)
+    # A store that served an earlier group still holds its keys.
+    store = PrefixStore(f"rsdist/{store.add(f'rsdist/joined/{info.rank}', 1)}", store)
+    spread = report(store, info)
+    control = ControlChannel(
+        info.rank, info.size, address or _choose_address(store, info, spread), info.timeout
+    )
+    try:
+        peers = Peers(control, "job", range(info.size), info.timeout)
+        _link(store, peers)
+    except BaseException:
+        control.close()
+        raise
+    return peers
+
+
+def report(store: Store, info: RankInfo) -> bool:
+    """Waits until all ranks have reported, and says whether they are on several machines."""
+    claim = f"{addresses.machine_fingerprint()} {info.size} {info.rank}"
+    machine, size, first = store.compare_set("first", "", claim).decode().split()
+    if int(size) != info.size:
+        _refuse(store, f"rank {first} has world size {size}, and rank {info.rank} has {info.size}")
+    if machine != claim.split()[0]:
+        store.set("spread", "")
+    if info.master and not addresses.is_loopback(master := addresses.resolve(info.master)):
+        store.set("master", master)
+    store.append("begun", f"{info.rank} ")
+    if store.add("count", 1) == info.size:
+        if absent := _absent(store, info, "begun"):
+            _refuse(store, f"two processes have the same rank, and none has {name_ranks(absent)}")
+        store.compare_set("complete", "", "yes")
+    # Last, so that a rank that dies on the way counts as absent.
+    store.append("present", f"{info.rank} ")
+    _wait_for_all(store, info)
+    if (outcome := store.get("complete").decode()) != "yes":
+        raise MismatchError(outcome)
+    return store.check(["spread"])
+
+
+def _refuse(store: Store, reason: str) -> None:
+    message = f"{_WHAT} failed: {reason}. Check RANK and WORLD_SIZE of every process."
+    store.set("complete", message)
+    raise MismatchError(message)
+
+
+def _absent(store: Store, info: RankInfo, roll: str = "present") -> list[int]:
+    return sorted(set(range(info.size)) - set(map(int, store.get(roll).split())))
+
+
+def _wait_for_all(store: Store, info: RankInfo) -> None:
+    patience = warning_time(info.timeout)
+    with contextlib.suppress(DistTimeoutError):
+        return store.wait(["complete"], patience)
+    if absent := _absent(store, info):
+        logger.warning(
+            "rsdist: %s has waited %.0f s for %s. It gives up at %g s.",
+            *(_WHAT, patience, name_ranks(absent), info.timeout),
+        )
+    try:
+        store.wait(["complete"], info.timeout - patience)
+    except DistTimeoutError:
+        if absent := _absent(store, info):
+            raise DistTimeoutError(
+                f"{_WHAT} timed out after {info.timeout:g} s waiting for {name_ranks(absent)}.",
+                absent,
+            ) from None
+
+
+def _choose_address(store: Store, info: RankInfo, spread: bool) -> str:
+    if not spread:
+        return addresses.LOOPBACK
+    if info.master and not addresses.is_loopback(master := addresses.resolve(info.master)):
+        return addresses.route_to(master)
+    # On the master's own machine its name often means loopback; the others know better.
+    if store.check(["master"]):
+        return addresses.route_to(store.get("master").decode())
+    return addresses.outward()
+
+
+def _link(store: Store, peers: Peers) -> None:
+    control, deadline = peers.control, Deadline(peers, _WHAT)
+    if peers.rank == 0:
+        control.token = secrets.token_hex(16)
+        store.set("rank 0", f"{control.address} {control.listen()} {control.token}")
+        peers.post(peers.others, "table", peers.take(peers.others, "address", deadline))
+    else:
+        try:
+            store.wait(["rank 0"], peers.timeout)
+        except DistTimeoutError:
+            raise DistTimeoutError(f"{_WHAT} timed out waiting for rank 0.", [0]) from None
+        host, port, control.token = store.get("rank 0").decode().split()
+        control.dial(0, host, int(port))
+        peers.post([0], "address", [control.address, control.listen()])
+        # Only rank 0 can see who is missing, so its verdict gets time to arrive.
+        table = peers.take([0], "table", Deadline(peers, _WHAT, timeout=peers.timeout + 3))[0]
+        deadline = Deadline(peers, _WHAT)
+        for rank in range(1, peers.rank):
+            control.dial(rank, *table[str(rank)])
+    while unlinked := control.unlinked():
+        deadline.check(unlinked)
+        time.sleep(0.002)
+    control.stop_listening()
