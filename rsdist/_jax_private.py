@@ -124,3 +124,15 @@ def annotate_programs(
 
     compiler.compile_or_get_cached = compile_or_get_cached
     return lambda: setattr(compiler, "compile_or_get_cached", original)
+
+
+def clear_strong_caches() -> None:
+    """Empties JAX's memos on shapes and shardings, which keep the devices in their keys alive.
+
+    Unlike `jax.clear_caches`, it leaves compiled programs, whose caches have weak keys.
+    """
+    from jax._src import util
+
+    for cache in list(util._caches):
+        if "Weakref" not in type(cache).__name__:
+            cache.cache_clear()

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -43,20 +44,34 @@ class World:
 
     Args:
         only: Words of which a check's name must hold one.
+        without: Words that it must not hold.
+        files: The name of each file to put in FOLDER, and a function that gives its bytes.
         sources: The modules that define the checks, if it is not `module` alone.
         launcher: The words before `-m module`.
     """
 
     def __init__(
-        self, name, module, size, *, marks=(), only=("",), sources=(), launcher=(), **variables
+        self,
+        name,
+        module,
+        size,
+        *,
+        marks=(),
+        only=("",),
+        without=(),
+        files=(),
+        sources=(),
+        launcher=(),
+        **variables,
     ):
         self.name, self.size, self.marks, self._variables = name, size, marks, variables
         launcher = launcher or [sys.executable, "-m", "rsdist", "run", "-n", size]
         self._command = [*launcher, "-m", module]
         names = [name for source in [*sources, module] for name in _check_names(source)]
         self.checks = [name for name in names if any(word in name for word in only)]
+        self.checks = [name for name in self.checks if not any(word in name for word in without)]
         assert self.checks, f"{module} has no such check"
-        self._failures = {}
+        self._files, self._failures = dict(files), {}
 
     def verify(self, check, selected):
         if check not in self._failures:
@@ -66,6 +81,8 @@ class World:
 
     def _launch(self, names):
         with tempfile.TemporaryDirectory() as folder:
+            for name, contents in self._files.items():
+                Path(folder, name).write_bytes(contents())
             variables = {"FOLDER": folder, **self._variables}
             ended = run(*self._command, *names, deadline=280, check=None, **variables)
         output = f"exit status {ended.returncode}:\n{ended.stdout}"

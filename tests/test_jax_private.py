@@ -36,6 +36,14 @@ def coordinate():
     service.shutdown()
 
 
+def test_strong_caches_are_cleared_and_compiled_programs_stay():
+    traces = []
+    double = jax.jit(lambda x: traces.append(x.shape) or 2 * x)
+    double(np.ones(3))
+    _jax_private.clear_strong_caches()
+    assert double(np.ones(3)).sum() == 6 and len(traces) == 1
+
+
 def test_the_distributed_runtime():
     launch(1, coordinate)
 

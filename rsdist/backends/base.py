@@ -8,8 +8,8 @@ import numpy as np
 
 from rsdist.backends.buffers import Buffer, Out, copy, join
 from rsdist.backends.call import Call, mismatch
+from rsdist.backends.messenger import Listener, Messenger
 from rsdist.backends.metadata import frozen
-from rsdist.backends.shm.eager_queue import Letterbox
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.peers import Peers
 
@@ -29,15 +29,13 @@ class BaseBackend(abc.ABC):
         platform: The JAX platform whose arrays it takes as they are; None for host memory only.
         transport: What carries the data, for reports.
         checks_every_call: If false, only the first of equal calls is compared between ranks.
-        lets_go: Whether it is done with a call's buffers even when the call raises.
-        letterbox: The short way for small messages, to the ranks of this machine.
+        releases_buffers: Whether it is done with a call's buffers even when the call raises.
     """
 
     platform: str | None = None
     transport: str
     checks_every_call = True
-    lets_go = False
-    letterbox: Letterbox | None = None
+    releases_buffers = False
 
     def __init__(self, peers: Peers) -> None:
         self.peers, self.rank, self.size = peers, peers.rank, peers.size
@@ -45,17 +43,21 @@ class BaseBackend(abc.ABC):
         self._compared: set[int] = set()
 
     def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
-        """Waits until all ranks make this call, and returns each one's details (see `everyone`)."""
+        """Checks that all ranks are making this call, and returns each one's `details`.
+
+        Those are anything that `metadata` can encode.
+        """
         self._checked_at = self.peers.calls
+        mine = [call.fingerprint, details]
         fingerprints, everyone = zip(
-            *self.peers.exchange(call.name, [call.fingerprint, details]), strict=True
+            *self.peers.exchange(call.name, mine, timeout=call.timeout), strict=True
         )
         if len(set(fingerprints)) > 1:
             raise mismatch(self.peers, call)
         return frozen(list(everyone))
 
     def enter(self, call: Call) -> None:
-        """Meets, unless this call has done so or need not."""
+        """Checks that all ranks are making the same call. Skipped if that was already checked."""
         if self._checked_at == self.peers.calls or call.fingerprint in self._compared:
             return
         self.handshake(call)
@@ -65,7 +67,7 @@ class BaseBackend(abc.ABC):
             self._compared.add(call.fingerprint)
 
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
-        """Whether the reductions take this. `gaps` builds the others from moves."""
+        """Whether the reductions take this. `fallbacks` builds the others from moves."""
         return True
 
     @abc.abstractmethod
@@ -109,7 +111,11 @@ class BaseBackend(abc.ABC):
         sizes: Sequence[Sequence[int]],
         outs: Sequence[Out],
     ) -> list[Buffer]:
-        """Every rank's `pieces[rank]`. Rank s has `sizes[s][d]` bytes for rank d."""
+        """Sends `pieces[r]` to each rank r. Rank s has `sizes[s][d]` bytes for rank d."""
+
+    def messenger(self, listener: Listener) -> Messenger:
+        """What offers this group's sends to their receivers. It calls `send` and `recv`."""
+        return Messenger(self, listener)
 
     @abc.abstractmethod
     def send(self, source: Buffer, dst: int) -> None:

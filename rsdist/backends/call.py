@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from rsdist.control.deadline import name_ranks
+from rsdist.control import blame
 from rsdist.control.peers import Peers
 from rsdist.errors import MismatchError
 
@@ -24,11 +24,19 @@ class Call:
         settings: Its other arguments, such as "op=SUM".
         arrays: The dtype and shape of each array.
         fingerprint: A 62-bit digest of all that.
+        timeout: This rank's limit for the call, instead of the group's. It need not be equal.
     """
 
-    __slots__ = ("arrays", "fingerprint", "name", "settings")
+    __slots__ = ("arrays", "fingerprint", "name", "settings", "timeout")
 
-    def __init__(self, name: str, settings: Sequence[str] = (), arrays: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: Sequence[str] = (),
+        arrays: Sequence[str] = (),
+        timeout: float | None = None,
+    ) -> None:
+        self.timeout = timeout
         self.name, self.settings, self.arrays = name, list(settings), list(arrays)
         facts = "\n".join([name, *settings, *arrays]).encode()
         self.fingerprint = int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest()) >> 2
@@ -72,17 +80,14 @@ def describe_mismatch(
         sites_matter: Whether calls at different sites count as different.
     """
     shown = _telling_arrays([arrays for _, _, arrays, _, _ in accounts.values()])
-    lines: dict[str, list[int]] = {}
-    camps: dict[str, list[int]] = {}
-    for rank, (name, settings, arrays, details, site) in accounts.items():
+    calls, lines = {}, {}
+    for rank, (name, settings, arrays, remark, site) in accounts.items():
         listed = arrays[shown]
         if len(listed) < len(arrays):
             listed = [f"{len(arrays)} arrays", *(f"among them {array}" for array in listed)]
-        text = f"{name}({', '.join([*listed, *settings])}){details}"
-        lines.setdefault(line := f"{text} at {site}", []).append(rank)
-        camps.setdefault(line if sites_matter else text, []).append(rank)
-    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in lines.items())
-    return listing, _outvoted(list(camps.values()), list(accounts))
+        calls[rank] = f"{name}({', '.join([*listed, *settings])}){remark}"
+        lines[rank] = f"{calls[rank]} at {site}"
+    return blame.listing(lines), blame.outvoted(lines if sites_matter else calls)
 
 
 def _telling_arrays(lists: list[list[str]]) -> slice:
@@ -92,9 +97,3 @@ def _telling_arrays(lists: list[list[str]]) -> slice:
     columns = enumerate(itertools.zip_longest(*lists))
     first = next((index for index, column in columns if len(set(column)) > 1), 0)
     return slice(first, first + 1)
-
-
-def _outvoted(camps: list[list[int]], everyone: Sequence[int]) -> list[int]:
-    """The ranks outside the majority, or all of them if there is none."""
-    majority = next((camp for camp in camps if len(everyone) < 2 * len(camp)), [])
-    return [rank for rank in everyone if rank not in majority] or list(everyone)

@@ -13,7 +13,8 @@ from rsdist.backends.tiered import TieredBackend
 from rsdist.backends.xla import gpus
 from rsdist.backends.xla.device import DeviceBackend
 from rsdist.backends.xla.gloo import GlooTcpBackend
-from rsdist.control.deadline import logger, name_ranks
+from rsdist.control.blame import name_ranks, ranks_by_value
+from rsdist.control.deadline import logger
 from rsdist.control.peers import Peers
 from rsdist.errors import BackendUnavailableError, MismatchError
 from rsdist.identity import switch_variable
@@ -23,11 +24,19 @@ PROGRAMS_KEPT = 128
 
 
 class BackendConfig(NamedTuple):
-    """A backend by name, the address for its Gloo, and how many compiled programs it keeps."""
+    """What carries a group's data.
+
+    Attributes:
+        name: The backend that runs.
+        address: Where its Gloo listens.
+        programs: How many compiled programs it keeps.
+        label: The backend that the user named, from which a `transport` option may depart.
+    """
 
     name: str
     address: str | None = None
     programs: int = PROGRAMS_KEPT
+    label: str = ""
 
 
 def default_name() -> str:
@@ -44,21 +53,19 @@ def require(name: str, rank: int, size: int) -> None:
         mpi.require(rank, size)
 
 
-def start(peers: Peers, backend_config: BackendConfig) -> BaseBackend:
+def start(peers: Peers, config: BackendConfig) -> BaseBackend:
     """Starts the backend on all of `peers` together."""
-    agree(peers, backend_config)
+    agree(peers, config)
     if peers.size == 1:
-        return SoloBackend(peers, "gpu" if backend_config.name == "nccl" else None)
-    if backend_config.name == "mpi":
+        return SoloBackend(peers, "gpu" if config.name == "nccl" else None)
+    if config.name == "mpi":
         return mpi.MpiBackend(peers)
-    if backend_config.name == "nccl":
-        return DeviceBackend(peers, "gpu", backend_config.programs)
-    machines = None if backend_config.name == "tcp" else _find_machines(peers, backend_config.name)
+    if config.name == "nccl":
+        return DeviceBackend(peers, "gpu", config.programs)
+    machines = None if config.name == "tcp" else _find_machines(peers, config.name)
     if machines and len(machines.ranks) == 1:
         return ShmBackend(peers, machines)
-    network = GlooTcpBackend(
-        peers, backend_config.address or peers.control.address, backend_config.programs
-    )
+    network = GlooTcpBackend(peers, config.address or peers.control.address, config.programs)
     network.checks_every_call = _checks_every_call()
     if machines and len(machines.ranks) < peers.size:
         return TieredBackend(network, machines)
@@ -69,16 +76,14 @@ def _checks_every_call() -> bool:
     return switch_variable(CHECK_SWITCH) is not False
 
 
-def agree(peers: Peers, backend_config: BackendConfig) -> None:
+def agree(peers: Peers, config: BackendConfig, timeout: float | None = None) -> None:
     """Raises on all of `peers` unless they ask for the same backend."""
-    wish = f"the {backend_config.name} backend" + (
+    wish = f"the {config.name} backend" + (
         "" if _checks_every_call() else f" with {CHECK_SWITCH}=0"
     )
-    camps: dict[str, list[int]] = {}
-    for rank, theirs in zip(peers.members, peers.exchange("creating a group", wish), strict=True):
-        camps.setdefault(theirs, []).append(rank)
-    if len(camps) > 1:
-        listing = "; ".join(f"{name_ranks(ranks)} for {what}" for what, ranks in camps.items())
+    wishes = peers.exchange("creating a group", wish, timeout=timeout)
+    if len(sides := ranks_by_value(dict(zip(peers.members, wishes, strict=True)))) > 1:
+        listing = "; ".join(f"{name_ranks(ranks)} for {what}" for what, ranks in sides.items())
         raise MismatchError(f"A group's ranks must ask for the same backend: {listing}.")
 
 

@@ -1,4 +1,4 @@
-"""What ranks tell each other when they meet: nested tuples of strings, numbers and None.
+"""What ranks tell each other in a handshake: nested tuples of strings, numbers and None.
 
 A training loop repeats the same few, so both directions are cached.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def frozen(value: Any) -> Any:
-    """LaunchOrder the lists that JSON makes back into tuples."""
+    """Turns the lists that JSON makes back into tuples."""
     return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 

@@ -20,6 +20,8 @@ from rsdist.control.peers import Peers
 from rsdist.errors import BackendUnavailableError
 
 _COLLECTIVE_TAG, _MESSAGE_TAG = 1, 2
+# Before version 4, MPI counts elements in a C int. Open MPI 5 still does.
+_MOST_ELEMENTS = 1 << 30
 
 
 def load() -> Any:
@@ -35,13 +37,24 @@ def load() -> Any:
 
 
 def require(rank: int, size: int) -> None:
-    world = load().COMM_WORLD
+    world = (mpi := load()).COMM_WORLD
+    if size > 1 and mpi.Query_thread() < mpi.THREAD_MULTIPLE:
+        raise BackendUnavailableError(
+            "The mpi backend calls MPI from several threads, and MPI was started without "
+            "MPI_THREAD_MULTIPLE. Leave `mpi4py.rc.thread_level` at its default, or use the gloo "
+            "backend."
+        )
     if size > 1 and (world.rank, world.size) != (rank, size):
         raise BackendUnavailableError(
             f"This is rank {rank} of {size}, but to MPI it is rank {world.rank} of {world.size}. "
             f"Start the job with the `mpiexec -n {size}` of the library that mpi4py uses, "
             "or use the gloo backend."
         )
+
+
+def _parts(buffer: Buffer) -> list[Buffer]:
+    starts = range(0, buffer.size or 1, _MOST_ELEMENTS)
+    return [buffer[start : start + _MOST_ELEMENTS] for start in starts]
 
 
 class MpiBackend(BaseBackend):
@@ -62,7 +75,12 @@ class MpiBackend(BaseBackend):
     def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
         self._checked_at = self.peers.calls
         fingerprints = np.full(self.peers.size, call.fingerprint, np.int64)
-        self._wait(call.name, [self._comm.Iallgather(self._mpi.IN_PLACE, fingerprints)], idle=True)
+        self._wait(
+            call.name,
+            [self._comm.Iallgather(self._mpi.IN_PLACE, fingerprints)],
+            idle=True,
+            timeout=call.timeout,
+        )
         if (fingerprints != call.fingerprint).any():
             raise mismatch(self.peers, call)
         if details is None:
@@ -77,15 +95,19 @@ class MpiBackend(BaseBackend):
     def all_reduce(self, call: Call, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
         self.enter(call)
         out = empty(source.size, source.dtype) if out is None else out
-        operand = self._mpi.IN_PLACE if np.may_share_memory(source, out) else source
-        self._wait(call.name, [self._comm.Iallreduce(operand, out, self._op(op))])
+        in_place = np.may_share_memory(source, out)
+        for operand, result in zip(_parts(source), _parts(out), strict=True):
+            operand = self._mpi.IN_PLACE if in_place else operand
+            self._wait(call.name, [self._comm.Iallreduce(operand, result, self._op(op))])
         return out
 
     def reduce_scatter(
         self, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out
     ) -> Buffer:
-        self.enter(call)
         sizes = [piece.size for piece in pieces]
+        if sum(sizes) > _MOST_ELEMENTS:
+            return super().reduce_scatter(call, pieces, op, out)
+        self.enter(call)
         out = empty(sizes[self.peers.rank], pieces[0].dtype) if out is None else out
         operand = join(pieces)  # Named, since mpi4py does not keep it alive.
         self._wait(call.name, [self._comm.Ireduce_scatter(operand, out, sizes, self._op(op))])
@@ -94,7 +116,7 @@ class MpiBackend(BaseBackend):
     def broadcast(self, call: Call, source: Buffer, size: int, root: int, out: Out) -> Buffer:
         self.enter(call)
         buffer = source if root == self.peers.rank else empty(size) if out is None else out
-        self._wait(call.name, [self._comm.Ibcast(buffer, root)])
+        self._wait(call.name, [self._comm.Ibcast(part, root) for part in _parts(buffer)])
         return buffer
 
     def all_to_all(
@@ -107,18 +129,24 @@ class MpiBackend(BaseBackend):
         self.enter(call)
         me, comm = self.peers.rank, self._comm
         results = [empty(sizes[src][me]) if out is None else out for src, out in enumerate(outs)]
-        requests = [comm.Irecv(results[src], src, _COLLECTIVE_TAG) for src in self.peers.others]
-        requests += [comm.Isend(pieces[dst], dst, _COLLECTIVE_TAG) for dst in self.peers.others]
+        requests = [
+            start(part, other, _COLLECTIVE_TAG)
+            for start, buffers in ((comm.Irecv, results), (comm.Isend, pieces))
+            for other in self.peers.others
+            for part in _parts(buffers[other])
+        ]
         copy(pieces[me], results[me])
         self._wait(call.name, requests)
         return results
 
     def send(self, source: Buffer, dst: int) -> None:
-        self._wait("send", [self._comm.Isend(source, dst, _MESSAGE_TAG)], partners=[dst])
+        requests = [self._comm.Isend(part, dst, _MESSAGE_TAG) for part in _parts(source)]
+        self._wait("send", requests, partners=[dst])
 
     def recv(self, size: int, src: int, out: Out) -> Buffer:
         out = empty(size) if out is None else out
-        self._wait("recv", [self._comm.Irecv(out, src, _MESSAGE_TAG)], partners=[src])
+        requests = [self._comm.Irecv(part, src, _MESSAGE_TAG) for part in _parts(out)]
+        self._wait("recv", requests, partners=[src])
         return out
 
     def close(self) -> None:
@@ -129,10 +157,15 @@ class MpiBackend(BaseBackend):
         return getattr(self._mpi, "PROD" if op is ReduceOp.PRODUCT else op.name)
 
     def _wait(
-        self, what: str, requests: list[Any], idle: bool = False, partners: list[int] | None = None
+        self,
+        what: str,
+        requests: list[Any],
+        idle: bool = False,
+        partners: list[int] | None = None,
+        timeout: float | None = None,
     ) -> None:
         """MPI makes progress only while it is polled, so only a wait for late ranks may sleep."""
-        deadline, start = Deadline(self.peers, what, partners), time.monotonic()
+        deadline, start = Deadline(self.peers, what, partners, timeout), time.monotonic()
         try:
             while not self._mpi.Request.Testall(requests):
                 os.sched_yield()

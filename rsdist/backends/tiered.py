@@ -12,8 +12,10 @@ from rsdist.backends import fallbacks, kernels
 from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, Buffer, Out, Scratch, deliver, empty
 from rsdist.backends.call import Call
+from rsdist.backends.messenger import Listener, Messenger
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.backends.shm.discovery import Machines
+from rsdist.backends.shm.messenger import EagerMessenger
 from rsdist.backends.xla.gloo import GlooTcpBackend
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.worker import Worker
@@ -30,8 +32,7 @@ class TieredBackend(BaseBackend):
         super().__init__(peers := network.peers)
         self._network, self._machines = network, machines.ranks
         self._here, self._local = machines.here, ShmBackend(peers, machines)
-        self._scratch, self._courier = Scratch(), Worker("network")
-        self.letterbox = self._local.letterbox
+        self._scratch, self._network_thread = Scratch(), Worker("network")
 
     def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
         return self._network.handshake(call, details)
@@ -51,12 +52,12 @@ class TieredBackend(BaseBackend):
 
     def broadcast(self, call: Call, source: Buffer, size: int, root: int, out: Out) -> Buffer:
         self._network.enter(call)
-        # The root speaks for its own machine.
-        speakers = [root if root in ranks else ranks[0] for ranks in self._machines]
-        speaker = speakers[self._machines.index(self._here)]
-        if speaker == self.peers.rank:
-            source = self._network.broadcast_among(speakers, call, source, size, root, out)
-        return self._local.broadcast(call, source, size, self._here.index(speaker), out)
+        # On the root's machine, the root is the one that uses the network.
+        leaders = [root if root in ranks else ranks[0] for ranks in self._machines]
+        leader = leaders[self._machines.index(self._here)]
+        if leader == self.peers.rank:
+            source = self._network.broadcast_among(leaders, call, source, size, root, out)
+        return self._local.broadcast(call, source, size, self._here.index(leader), out)
 
     def all_gather(
         self, call: Call, source: Buffer, sizes: Sequence[int], outs: Sequence[Out]
@@ -72,6 +73,9 @@ class TieredBackend(BaseBackend):
     ) -> list[Buffer]:
         return self._network.all_to_all(call, pieces, sizes, outs)
 
+    def messenger(self, listener: Listener) -> Messenger:
+        return EagerMessenger(self, listener, self._local.eager_queue)
+
     def send(self, source: Buffer, dst: int) -> None:
         if dst in self._here:
             self._local.send(source, self._here.index(dst))
@@ -84,7 +88,7 @@ class TieredBackend(BaseBackend):
         return self._network.recv(size, src, out)
 
     def close(self) -> None:
-        self._courier.close()
+        self._network_thread.close()
         self._network.close()
 
     def _all_reduce(self, call: Call, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
@@ -101,7 +105,7 @@ class TieredBackend(BaseBackend):
             else:
                 subtotal = fallbacks.reduce(self._local, call, source[span], op, 0, subtotals[span])
                 crossing.append(
-                    (span, self._courier.start(partial(self._cross, call, subtotal, op)))
+                    (span, self._network_thread.start(partial(self._cross, call, subtotal, op)))
                 )
             if len(crossing) > 1:
                 self._hand_out(call, out, *crossing.popleft())

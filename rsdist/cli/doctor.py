@@ -60,7 +60,8 @@ def _examine(timeout: float) -> tuple[list[str], bool]:
     try:
         kinds = Counter(device.device_kind for device in jax.local_devices())
         devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-        place = f"{socket.gethostname()}, address {world._comm.peers.control.address}, devices: {devices}"
+        address = world.__rsdist_group__.job.peers.control.address
+        place = f"{socket.gethostname()}, address {address}, devices: {devices}"
         places, versions = zip(*dist.all_gather_object(None, (place, _versions())), strict=True)
         lines = [f"rank {rank}: {place}" for rank, place in enumerate(places)]
         lines += [
@@ -90,7 +91,7 @@ def _try_backend(name: dist.Backend) -> str:
         return f"cannot run. {error}"
     except DistError as error:
         return f"FAILED. {error}"
-    return _judge(total, group.size(), group._comm.backend.transport)
+    return _judge(total, group.size(), group.__rsdist_group__.communicator().backend.transport)
 
 
 def _try_pmap(platform: str) -> str:

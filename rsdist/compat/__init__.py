@@ -66,8 +66,7 @@ from rsdist.compat.world import (
     new_group,
 )
 from rsdist.data import DistributedSampler
-from rsdist.engine.names import Backend, GlooTransport
-from rsdist.engine.work import Work
+from rsdist.engine import Backend, GlooTransport, Work
 from rsdist.errors import (
     BackendUnavailableError,
     DistError,

@@ -5,36 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from rsdist import identity as identities
-from rsdist.compat import queries, world
-from rsdist.compat.process_group import ProcessGroup, unwrap
-from rsdist.engine.communicator import Communicator
+from rsdist.compat import queries
+from rsdist.engine import Communicator, default, group_of
 
 
 def communicator(group: Any, what: str) -> Communicator | None:
     """None, after a warning, on a rank outside the group: there the call does nothing."""
-    if group is None:
-        group = world.group.WORLD or world.default_group(what)
-        return group._running or group._comm
-    if isinstance(group, ProcessGroup) or isinstance(group := unwrap(group), ProcessGroup):
-        return group._running or group._comm
-    if not isinstance(group, int) or group != world.NON_GROUP_MEMBER:
+    if found := (default.group or default.require(what)) if group is None else group_of(group):
+        return found.running or found.communicator()
+    if not isinstance(group, int) or group != default.NON_MEMBER:
         raise TypeError(f"{what}: group must be one of rsdist's process groups, not {group!r}.")
-    rank = identities.current().rank
+    rank = queries.get_rank()
     warnings.warn(f"{what} does nothing on rank {rank}, which is not in the group.", stacklevel=3)
     return None
 
 
-def member(group: Any, name: str, global_rank: Any, group_rank: Any, default: Any = ...) -> Any:
-    """The rank within the group that either argument names. `default` is a global rank, or None."""
+def member(group: Any, name: str, global_rank: Any, group_rank: Any, fallback: Any = ...) -> Any:
+    """The rank within the group that either argument names, else the global rank `fallback`."""
     if group is None and group_rank is None and type(global_rank) is int:
-        if 0 <= global_rank < world.default_group(name).world_size:
+        if 0 <= global_rank < default.require(name).size:
             return global_rank
     elif group_rank is not None:
         if global_rank is not None:
             raise ValueError(f"Pass {name} or group_{name}, not both.")
         return group_rank
-    if global_rank is None and (global_rank := default) is None:
+    if global_rank is None and (global_rank := fallback) is None:
         return None
     if global_rank is ...:
         raise ValueError(f"Pass {name}, a global rank, or group_{name}, a rank within the group.")

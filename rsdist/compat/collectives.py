@@ -12,7 +12,7 @@ from typing import Any
 from rsdist.collectives.ops import ReduceOp
 from rsdist.compat.addressing import communicator, member
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine.operations import fixed_size, reducing, variable_size
+from rsdist.engine import fixed_size, reducing, variable_size
 from rsdist.timeouts import as_seconds
 
 Group = ProcessGroup | None
@@ -108,7 +108,7 @@ def gather(
     """A list of every rank's `tensor` on `dst` (by default 0), and None elsewhere."""
     comm = communicator(group, "gather")
     return comm and variable_size.gather(
-        comm, tensor, gather_list, member(group, "dst", dst, group_dst, default=0), async_op
+        comm, tensor, gather_list, member(group, "dst", dst, group_dst, fallback=0), async_op
     )
 
 
@@ -123,7 +123,7 @@ def scatter(
     """`scatter_list[rank]` of rank `src` (by default 0)."""
     comm = communicator(group, "scatter")
     return comm and variable_size.scatter(
-        comm, tensor, scatter_list, member(group, "src", src, group_src, default=0), async_op
+        comm, tensor, scatter_list, member(group, "src", src, group_src, fallback=0), async_op
     )
 
 

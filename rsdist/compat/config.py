@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from rsdist import identity as identities
-from rsdist.engine.names import Backend
+from rsdist.engine import DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT, Backend
 from rsdist.timeouts import as_seconds
 
 
@@ -25,8 +25,8 @@ class DistributedConfig:
     backend: Backend | str | None = None
     world_size: int = 1
     rank: int = 0
-    master_addr: str = "localhost"
-    master_port: int = 29500
+    master_addr: str = DEFAULT_MASTER_ADDR
+    master_port: int = DEFAULT_MASTER_PORT
     timeout: float | timedelta | None = None
 
     def __post_init__(self) -> None:

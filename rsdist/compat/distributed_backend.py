@@ -4,10 +4,20 @@ from typing import Any
 
 from rsdist.compat import world
 from rsdist.compat.config import DistributedConfig
-from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine.names import Backend
-from rsdist.engine.operations import fixed_size
-from rsdist.engine.packed_tree import PackedTree
+from rsdist.engine import (
+    Backend,
+    Communicator,
+    Group,
+    Rendezvous,
+    copy_tree,
+    default,
+    fixed_size,
+    names,
+    open_group,
+    options,
+    reducing,
+    variable_size,
+)
 from rsdist.errors import NotInitializedError
 from rsdist.timeouts import as_seconds
 
@@ -26,7 +36,7 @@ class DistributedBackend:
 
     def __init__(self, backend_type: Backend | str | None = None) -> None:
         self.backend_type = None if backend_type is None else Backend(backend_type)
-        self._owned: ProcessGroup | None = None
+        self._owned: Group | None = None
 
     def init_process_group(self, config: DistributedConfig) -> None:
         """Connects the ranks that `config` describes."""
@@ -38,53 +48,47 @@ class DistributedBackend:
         if self.backend_type not in (None, backend):
             raise ValueError(f"This backend is {self.backend_type}, and the config says {backend}.")
         host, port = config.master_addr, config.master_port
-        if world.group.WORLD is None:
+        if default.group is None:
             url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-            group = world.init_process_group(
-                backend, url, config.timeout, config.world_size, config.rank
-            )
+            world.init_process_group(backend, url, config.timeout, config.world_size, config.rank)
+            self._owned = default.group
         else:
-            group = ProcessGroup(config.rank, config.world_size, backend, host, port)
-            group._timeout = as_seconds(config.timeout)
-            group.barrier()
-        self._owned = group
+            self._owned = open_group(
+                Rendezvous(config.rank, config.world_size, master_addr=host, master_port=port),
+                options.apply(None, names.resolve(backend).value),
+                as_seconds(config.timeout),
+            )
 
     def destroy_process_group(self) -> None:
         """Frees the group, if there is one."""
-        if self.is_initialized():
-            world.destroy_process_group(self._owned)
+        if self._owned is not None and not self._owned.closed:
+            self._owned.close()
 
     def is_initialized(self) -> bool:
         """Whether it has a group."""
-        return self._owned is not None and not self._owned._connect().closed
+        return self._owned is not None and not self._owned.closed
 
     def barrier(self) -> None:
         """Waits for all ranks."""
-        self._group("barrier").barrier()
+        fixed_size.barrier(self._comm("barrier"), async_op=False)
 
     def all_reduce(self, tensor: Any) -> Any:
         """The sum over all ranks."""
-        return self._group("all_reduce").all_reduce(_copy(tensor, "all_reduce"))
+        comm, copy = self._comm("all_reduce"), copy_tree(tensor, "all_reduce: tensor")
+        return reducing.all_reduce(comm, copy, "sum", async_op=False)
 
     def all_gather(self, tensor: Any) -> list[Any]:
         """Every rank's `tensor`."""
-        return self._group("all_gather").all_gather(None, tensor)
+        return variable_size.all_gather(self._comm("all_gather"), None, tensor, async_op=False)
 
     def broadcast(self, tensor: Any, src: int) -> Any:
         """The `tensor` of rank `src`."""
-        comm = self._group("broadcast")._comm
-        return fixed_size.broadcast(comm, _copy(tensor, "broadcast"), src, async_op=False)
+        comm, copy = self._comm("broadcast"), copy_tree(tensor, "broadcast: tensor")
+        return fixed_size.broadcast(comm, copy, src, async_op=False)
 
-    def _group(self, what: str) -> ProcessGroup:
-        if self._owned is None or not self.is_initialized():
+    def _comm(self, what: str) -> Communicator:
+        if self._owned is None or self._owned.closed:
             raise NotInitializedError(
                 f"{what} needs a group. Call init_process_group(config) first."
             )
-        return self._owned
-
-
-def _copy(tree: Any, what: str) -> Any:
-    packed_tree = PackedTree(tree, f"{what}: tensor")
-    return packed_tree.rebuild(
-        [leaf.like(leaf.read(None).copy(), leaf.shape) for leaf in packed_tree.leaves]
-    )
+        return self._owned.communicator()

@@ -4,9 +4,15 @@ from typing import Any, ClassVar
 
 from rsdist.collectives.ops import ReduceOp
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine.communicator import Communicator
-from rsdist.engine.names import Backend, GlooTransport, over_transport
-from rsdist.engine.operations import fixed_size, reducing, variable_size
+from rsdist.engine import (
+    Backend,
+    Communicator,
+    GlooTransport,
+    fixed_size,
+    names,
+    reducing,
+    variable_size,
+)
 
 
 class _GroupBackend:
@@ -19,10 +25,11 @@ class _GroupBackend:
     _name: ClassVar[Backend]
 
     def __init__(self, group: ProcessGroup) -> None:
-        self.process_group = group
-        own = group.backend == self._name
-        self._config = group._config if own else group._config._replace(name=self._name.value)
-        group._require(self._config)
+        self.process_group, self._group = group, group.__rsdist_group__
+        self._config = self._group.config
+        if group.backend != self._name:
+            self._config = self._config._replace(name=self._name.value)
+        self._group.require(self._config)
 
     def all_reduce(self, tensor: Any, op: Any = ReduceOp.SUM) -> Any:
         """The reduction over all ranks."""
@@ -55,7 +62,7 @@ class _GroupBackend:
 
     @property
     def _comm(self) -> Communicator:
-        return self.process_group._connect().communicator(self._config)
+        return self._group.communicator(self._config)
 
 
 class NCCLBackend(_GroupBackend):
@@ -83,8 +90,8 @@ class GlooBackend(_GroupBackend):
 
     def __init__(self, group: ProcessGroup, transport: GlooTransport | str | None = None) -> None:
         super().__init__(group)
-        base = group._config if group.backend == Backend.SHM else self._config
-        self._config = over_transport(base, transport)
+        base = self._group.config if group.backend == Backend.SHM else self._config
+        self._config = names.over_transport(base, transport)
 
 
 class BackendFactory:

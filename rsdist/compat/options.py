@@ -1,14 +1,8 @@
-"""The option records of the group classes."""
+"""The option records of `ProcessGroup`'s methods."""
 
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any
+from dataclasses import dataclass
 
-from rsdist.backends.config import PROGRAMS_KEPT, BackendConfig
 from rsdist.collectives.ops import ReduceOp
-from rsdist.control import address as addresses
-from rsdist.engine.names import GlooTransport, over_transport
-from rsdist.timeouts import DEFAULT_TIMEOUT, as_seconds
 
 
 @dataclass(slots=True)
@@ -24,65 +18,3 @@ class BroadcastOptions:
 
     rootRank: int = 0
     rootTensor: int = 0
-
-
-@dataclass(frozen=True)
-class Device:
-    """The address at which other ranks reach this one; None leaves the choice to rsdist."""
-
-    address: str | None = None
-
-
-@dataclass(slots=True)
-class Options:
-    """For `ProcessGroupGloo`, and for `pg_options=`.
-
-    Attributes:
-        devices: At most one `Device`, as XLA's Gloo uses one address.
-        timeout: For start-up and for every operation. The default is 30 minutes.
-        threads: A cap on the background workers for collectives. A group needs only one, since
-            its collectives run in order, so every cap from 1 up is met.
-        cacheNumAlgorithmEntries: How many compiled programs are kept.
-        transport: Instead of shared memory where possible and TCP elsewhere.
-    """
-
-    devices: list[Device] = field(default_factory=list)
-    timeout: float | timedelta | None = None
-    threads: int = 2
-    cacheNumAlgorithmEntries: int = PROGRAMS_KEPT
-    transport: GlooTransport | str | None = None
-
-
-def tcp_device(hostname: str = "", interface: str = "") -> Device:
-    """Chooses this rank's address, by a name that resolves to it or by its interface."""
-    if hostname and interface:
-        raise ValueError("create_tcp_device takes a hostname or an interface, not both.")
-    if interface:
-        return Device(addresses.of_interface(interface, "interface"))
-    return Device(addresses.resolve(hostname.strip()) if hostname else None)
-
-
-def seconds(
-    options: Options | None, timeout: Any = None, default: float = DEFAULT_TIMEOUT
-) -> float:
-    """The timeout that was passed, else that of the options, else the default."""
-    return as_seconds(timeout, as_seconds(options.timeout if options else None, default))
-
-
-def apply(options: Options | None, name: str) -> BackendConfig:
-    """The backend `name`, as the options change it."""
-    if options is None:
-        return BackendConfig(name)
-    if not isinstance(options, Options):
-        raise TypeError(f"The options must be a ProcessGroupGloo.Options, not {options!r}.")
-    for attribute in ("threads", "cacheNumAlgorithmEntries"):
-        if (value := getattr(options, attribute)) < 1:
-            raise ValueError(f"Options.{attribute} must be at least 1, not {value}.")
-    if len(options.devices) > 1:
-        raise ValueError("Options.devices has several devices, and Gloo can use one. Keep one.")
-    if options.transport is not None and name != "gloo":
-        raise ValueError(f"Options.transport is for the gloo backend, and this is {name}.")
-    address = options.devices[0].address if options.devices else None
-    return over_transport(
-        BackendConfig(name, address, options.cacheNumAlgorithmEntries), options.transport
-    )

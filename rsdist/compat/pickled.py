@@ -8,7 +8,7 @@ from typing import Any
 
 from rsdist.compat.addressing import communicator, member
 from rsdist.compat.collectives import Group
-from rsdist.engine.operations import objects
+from rsdist.engine import objects
 
 
 def all_gather_object(object_list: list[Any] | None, obj: Any, group: Group = None) -> Any:
@@ -27,7 +27,7 @@ def gather_object(
     """A list of every rank's `obj` on `dst` (by default 0), and None elsewhere."""
     comm = communicator(group, "gather_object")
     return comm and objects.gather(
-        comm, obj, object_gather_list, member(group, "dst", dst, group_dst, default=0)
+        comm, obj, object_gather_list, member(group, "dst", dst, group_dst, fallback=0)
     )
 
 
@@ -41,7 +41,7 @@ def broadcast_object_list(
     """The list of rank `src` (by default 0). The backend places the bytes, and not `device`."""
     comm = communicator(group, "broadcast_object_list")
     return comm and objects.broadcast(
-        comm, object_list, member(group, "src", src, group_src, default=0)
+        comm, object_list, member(group, "src", src, group_src, fallback=0)
     )
 
 
@@ -58,5 +58,5 @@ def scatter_object_list(
         comm,
         scatter_object_output_list,
         scatter_object_input_list,
-        member(group, "src", src, group_src, default=0),
+        member(group, "src", src, group_src, fallback=0),
     )

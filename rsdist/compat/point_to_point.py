@@ -6,8 +6,7 @@ from typing import Any
 
 from rsdist.compat.addressing import communicator, member
 from rsdist.compat.collectives import Group
-from rsdist.engine.operations import messages
-from rsdist.engine.work import Work
+from rsdist.engine import Work, messages
 
 
 def send(

@@ -1,20 +1,25 @@
 """A set of ranks, with the collectives as methods."""
 
-from dataclasses import replace
 from typing import Any
 
-from rsdist import identity as identities
-from rsdist.backends.config import BackendConfig, require
 from rsdist.collectives.ops import ReduceOp
 from rsdist.compat.config import DistributedConfig
 from rsdist.compat.options import AllreduceOptions, BroadcastOptions
-from rsdist.engine import names
-from rsdist.engine.communicator import Communicator
-from rsdist.engine.group import Connection
-from rsdist.engine.names import Backend
-from rsdist.engine.operations import fixed_size, lists, messages, reducing, variable_size
-from rsdist.engine.work import Work
-from rsdist.runtime import job as jobs
+from rsdist.engine import (
+    Backend,
+    Communicator,
+    Group,
+    Rendezvous,
+    Work,
+    fixed_size,
+    lists,
+    messages,
+    names,
+    open_group,
+    options,
+    reducing,
+    variable_size,
+)
 from rsdist.timeouts import DEFAULT_TIMEOUT
 
 
@@ -49,15 +54,14 @@ class ProcessGroup:
         master_addr: str | None = None,
         master_port: int | None = None,
     ) -> None:
-        self._master = {"master_addr": master_addr, "master_port": master_port}
-        self._master = {name: value for name, value in self._master.items() if value is not None}
-        config = DistributedConfig(backend, world_size, rank, **self._master)  # type: ignore[arg-type]
-        self.rank, self.world_size = _Rank(config.rank), config.world_size
-        self.backend = names.resolve(backend)
-        self.group_desc: str | None = None
-        self._config, self._timeout = BackendConfig(self.backend.value), DEFAULT_TIMEOUT
-        self._connection: Connection | None = None
-        self._running: Communicator | None = None
+        master: dict[str, Any] = {"master_addr": master_addr, "master_port": master_port}
+        master = {name: value for name, value in master.items() if value is not None}
+        checked = DistributedConfig(backend, world_size, rank, **master)
+        where = Rendezvous(
+            checked.rank, checked.world_size, **{name: getattr(checked, name) for name in master}
+        )
+        config = options.apply(None, names.resolve(backend).value)
+        self._adopt(open_group(where, config, DEFAULT_TIMEOUT, lazy=True))
 
     def size(self) -> int:
         """How many ranks the group has."""
@@ -65,7 +69,7 @@ class ProcessGroup:
 
     def all_reduce(self, tensor: Any, op: Any = ReduceOp.SUM, async_op: bool = False) -> Any:
         """The reduction over all ranks."""
-        return reducing.all_reduce(self._running or self._comm, tensor, op, async_op)
+        return reducing.all_reduce(self._comm, tensor, op, async_op)
 
     def reduce(self, tensor: Any, dst: int, op: Any = ReduceOp.SUM, async_op: bool = False) -> Any:
         """The reduction on `dst`, and `tensor` unchanged elsewhere."""
@@ -168,11 +172,11 @@ class ProcessGroup:
         if src is not None and root is not None:
             raise TypeError("broadcast takes src or root, not both.")
         given = src if root is None else root
-        options = given if isinstance(given, BroadcastOptions) else BroadcastOptions(given or 0)
+        source = given if isinstance(given, BroadcastOptions) else BroadcastOptions(given or 0)
         if isinstance(tensor, list):
-            work = lists.broadcast(self._comm, tensor, options.rootRank, options.rootTensor)
+            work = lists.broadcast(self._comm, tensor, source.rootRank, source.rootTensor)
         else:
-            work = fixed_size.broadcast(self._comm, tensor, options.rootRank, async_op=True)
+            work = fixed_size.broadcast(self._comm, tensor, source.rootRank, async_op=True)
         work.wait()
         return work
 
@@ -190,68 +194,17 @@ class ProcessGroup:
 
     @property
     def _comm(self) -> Communicator:
-        if self._running is None:
-            self._require(self._config)
-            self._running = self._connect().communicator(self._config)
-        return self._running
+        group = self.__rsdist_group__
+        return group.running or group.communicator()
 
-    @property
-    def _ranks(self) -> list[int]:
-        """The members, as ranks of the job."""
-        return list(self._connection.members if self._connection else range(self.world_size))
-
-    def _require(self, backend_config: BackendConfig) -> None:
-        """Raises, without waiting for a peer, if the backend cannot run."""
-        size = self._connection.job.peers.size if self._connection else self.world_size
-        require(backend_config.name, self._ranks[self.rank], size)
-
-    def _start(self, connection: Connection, backend_config: BackendConfig) -> None:
-        """Connects now, among ranks that are already settled."""
-        self._connection, self._config, self._timeout = (
-            connection,
-            backend_config,
-            connection.timeout,
-        )
-        try:
-            self._running = connection.communicator(backend_config)
-        except BaseException:
-            connection.close()
-            raise
-
-    def _subgroup(
-        self, ranks: list[int], backend: Backend, backend_config: BackendConfig, timeout: float
-    ) -> "ProcessGroup":
-        """A new group of these ranks of the job. All of them call this, and only they."""
-        job = self._connect().job
-        group = ProcessGroup(ranks.index(job.peers.rank), len(ranks), backend)
-        group._start(Connection(job, ranks, timeout), backend_config)
-        return group
-
-    def _connect(self) -> Connection:
-        if self._connection is None:
-            job, identity = jobs.current(), self._identity()
-            owns_job = job is None or job.identity != identity
-            if job is None or owns_job:
-                job = jobs.Job(identity, self._timeout)
-            self._connection = Connection(job, range(self.world_size), self._timeout, owns_job)
-        return self._connection
-
-    def _identity(self) -> identities.Identity:
-        known = jobs.placed(identities.current(), int(self.rank), self.world_size)
-        if self._master or (known.launcher is None and jobs.current() is None):
-            defaults = DistributedConfig()
-            known = replace(
-                known,
-                master_addr=known.master_addr or defaults.master_addr,
-                master_port=known.master_port or defaults.master_port,
-            )
-        return replace(known, **self._master)  # type: ignore[arg-type]
-
-    def _close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+    def _adopt(self, group: Group) -> None:
+        self.__rsdist_group__ = group
+        self.rank, self.world_size = _Rank(group.rank), group.size
+        self.backend = Backend(group.config.label)
+        self.group_desc: str | None = None
 
 
-def unwrap(group: Any) -> Any:
-    """The group behind one of the torch backend's; anything else as it is."""
-    return getattr(group, "_rsdist_group", group)
+def process_group_for(group: Group) -> ProcessGroup:
+    made = ProcessGroup.__new__(ProcessGroup)
+    made._adopt(group)
+    return made

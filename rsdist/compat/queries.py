@@ -5,23 +5,22 @@ from typing import Any
 
 from rsdist import identity as identities
 from rsdist.backends.xla import gpus
-from rsdist.compat import world
-from rsdist.compat.process_group import ProcessGroup, unwrap
-from rsdist.engine.names import Backend
+from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine import Backend, Group, default, group_of
 
 
 def get_rank(group: Any = None) -> int:
     """This process's rank in the group, or -1 outside it. Before init: the launcher's, else 0."""
     if group is None:
         return identities.current().rank
-    return -1 if group == world.NON_GROUP_MEMBER else int(unwrap(group).rank)
+    return -1 if group == default.NON_MEMBER else member_of(group, "get_rank").rank
 
 
 def get_world_size(group: Any = None) -> int:
     """How many ranks the group has, or -1 outside it. Before init: the launcher's, else 1."""
     if group is None:
         return identities.current().world_size
-    return -1 if group == world.NON_GROUP_MEMBER else group.size()
+    return -1 if group == default.NON_MEMBER else group.size()
 
 
 def get_local_rank() -> int:
@@ -36,12 +35,12 @@ def is_master() -> bool:
 
 def is_initialized() -> bool:
     """Whether there is a default group."""
-    return world.group.WORLD is not None
+    return default.group is not None
 
 
 def get_backend(group: ProcessGroup | None = None) -> Backend:
     """The group's backend, which equals its name in lower case."""
-    return _member_of(group, "get_backend").backend
+    return Backend(member_of(group, "get_backend").config.label)
 
 
 def get_default_backend_for_device(device: Any) -> Backend:
@@ -54,7 +53,7 @@ def get_default_backend_for_device(device: Any) -> Backend:
 
 def get_process_group_ranks(group: ProcessGroup | None) -> list[int]:
     """The global rank of each member."""
-    return _member_of(group, "get_process_group_ranks")._ranks
+    return list(member_of(group, "get_process_group_ranks").ranks)
 
 
 def get_global_rank(group: ProcessGroup | None, group_rank: int) -> int:
@@ -98,7 +97,12 @@ def is_mpi_available() -> bool:
     return importlib.util.find_spec("mpi4py") is not None
 
 
-def _member_of(group: Any, what: str) -> ProcessGroup:
-    if group == world.NON_GROUP_MEMBER:
+def member_of(group: Any, what: str) -> Group:
+    """The engine's group for a `group=` argument, which this rank must be in."""
+    if group is None:
+        return default.require(what)
+    if group == default.NON_MEMBER:
         raise ValueError(f"{what}: rank {get_rank()} is not in this group, so it cannot tell.")
-    return unwrap(group) or world.default_group(what)
+    if found := group_of(group):
+        return found
+    raise TypeError(f"{what}: group must be one of rsdist's process groups, not {group!r}.")

@@ -8,21 +8,14 @@ from datetime import timedelta
 from typing import Any, ParamSpec
 
 from rsdist import identity as identities
-from rsdist.backends.config import BackendConfig, agree, require
 from rsdist.backends.xla import gpus
-from rsdist.compat import options, torch_link
+from rsdist.compat import queries
 from rsdist.compat.config import DistributedConfig
-from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine import names
-from rsdist.engine.group import Connection
-from rsdist.engine.names import Backend
-from rsdist.errors import NotInitializedError
-from rsdist.runtime import job as jobs
+from rsdist.compat.process_group import ProcessGroup, process_group_for
+from rsdist.engine import Backend, Rendezvous, Subset, default, names, open_group, options
 from rsdist.stores import PrefixStore, as_store
 
 P = ParamSpec("P")
-
-NON_GROUP_MEMBER = -100
 
 
 class _Groups:
@@ -31,20 +24,20 @@ class _Groups:
     `group.NON_GROUP_MEMBER` is what `new_group` returns to the ranks that it leaves out.
     """
 
-    WORLD: ProcessGroup | None = None
-    NON_GROUP_MEMBER = NON_GROUP_MEMBER
+    NON_GROUP_MEMBER = default.NON_MEMBER
+
+    @property
+    def WORLD(self) -> ProcessGroup | None:
+        return None if default.group is None else default.group.handle
+
+    @WORLD.setter
+    def WORLD(self, world: ProcessGroup | None) -> None:
+        if world is not None:
+            world.__rsdist_group__.handle = world
+        default.install(None if world is None else world.__rsdist_group__)
 
 
 group = GroupMember = _Groups()
-_subgroups: list[ProcessGroup] = []
-
-
-def default_group(what: str) -> ProcessGroup:
-    if group.WORLD is None:
-        raise NotInitializedError(
-            f"{what} needs a process group. Call rsdist.compat.init_process_group() first."
-        )
-    return group.WORLD
 
 
 def _refusing_rstorch_order(init: Callable[P, ProcessGroup]) -> Callable[P, ProcessGroup]:
@@ -99,41 +92,26 @@ def init_process_group(
         raise ValueError("The default group exists already. Call destroy_process_group() first.")
     if store is not None and init_method is not None:
         raise ValueError("init_process_group takes an init_method or a store, not both.")
-    backend, identity, gpu = names.resolve(backend), _identity(rank, world_size), _gpu(device_id)
-    backend_config = options.apply(pg_options, backend.value)
-    seconds = options.seconds(pg_options, timeout)
-    require(backend_config.name, identity.rank, identity.world_size)
-
-    world = ProcessGroup(identity.rank, identity.world_size, backend)
-    if (job := jobs.current()) is None:
-        meeting = None if store is None else PrefixStore(group_name, as_store(store))
-        job = jobs.make_current(
-            jobs.Job(identity, seconds, init_method, meeting, backend_config.address)
-        )
-        connection = Connection(job, job.peers.members, seconds, owns_job=True)
-    elif (job.peers.rank, job.peers.size) == (identity.rank, identity.world_size):
-        connection = Connection(job, job.peers.members, seconds)
-    else:
-        raise ValueError(
-            f"rsdist.initialize() made this rank {job.peers.rank} of {job.peers.size}. "
-            "Leave out rank and world_size, or call rsdist.shutdown() first."
-        )
+    name, asked, gpu = names.resolve(backend), _place(rank, world_size), _gpu(device_id)
+    config, seconds = options.apply(pg_options, name.value), options.seconds(pg_options, timeout)
+    where = Rendezvous(
+        asked.rank,
+        asked.world_size,
+        init_method,
+        None if store is None else PrefixStore(group_name, as_store(store)),
+        is_world=True,
+        prepares_jax=True,
+        gpu=gpu,
+    )
+    opened = open_group(where, config, seconds)
+    group.WORLD = world = process_group_for(opened)
     try:
-        # Before JAX, which only some backends start: ranks that disagree would wait in vain.
-        job.peers.calls, job.peers.timeout = job.peers.calls + 1, seconds
-        agree(job.peers, backend_config)
-        if "torch" in sys.modules:
-            gpus.leave_memory_to_others()
-        job.share_gpus(gpu)
-        if backend not in (Backend.SHM, Backend.MPI):
-            job.span_jax(shared_memory=backend_config.name == "gloo")
-        world._start(connection, backend_config)
-        job.groups.append(_forget_world)
-        group.WORLD = world
-        torch_link.attach(world)
+        if (torch := sys.modules.get("torch")) and torch.distributed.is_available():
+            from rsdist.torch import link
+
+            link.attach(opened)
     except BaseException:
-        group.WORLD = None
-        connection.close()
+        opened.close()
         raise
     return world
 
@@ -163,28 +141,24 @@ def new_group(
     Returns:
         The group, or `GroupMember.NON_GROUP_MEMBER` on the other ranks.
     """
-    world = default_group("new_group")
+    world = default.require("new_group")
     if isinstance(ranks, int):
         raise TypeError(f"new_group takes a list of ranks, such as [0, 1], not {ranks}.")
-    members = list(range(world.world_size)) if ranks is None else list(map(operator.index, ranks))
-    if not members or len(set(members) & set(range(world.world_size))) != len(members):
+    members = list(range(world.size)) if ranks is None else list(map(operator.index, ranks))
+    if not members or len(set(members) & set(range(world.size))) != len(members):
         raise ValueError(
-            f"new_group needs distinct ranks from 0 to {world.world_size - 1}, not {members}."
+            f"new_group needs distinct ranks from 0 to {world.size - 1}, not {members}."
         )
-    name = world.backend if backend is None else Backend(backend)
-    inherits = name == world.backend and pg_options is None
-    backend_config: BackendConfig = (
-        world._config if inherits else options.apply(pg_options, name.value)
-    )
-    world._require(backend_config)
-    seconds = options.seconds(pg_options, timeout, world._timeout)
+    name = Backend(world.config.label if backend is None else backend)
+    inherits = name == world.config.label and pg_options is None
+    config = world.config if inherits else options.apply(pg_options, name.value)
+    world.require(config)
+    seconds = options.seconds(pg_options, timeout, world.timeout)
     if world.rank not in members:
-        return NON_GROUP_MEMBER
-    subgroup = world._subgroup(
-        sorted(members) if sort_ranks else members, name, backend_config, seconds
-    )
+        return default.NON_MEMBER
+    where = Subset(world, sorted(members) if sort_ranks else members)
+    subgroup = process_group_for(open_group(where, config, seconds))
     subgroup.group_desc = group_desc
-    _subgroups.append(subgroup)
     return subgroup
 
 
@@ -194,14 +168,8 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
     Args:
         group: Any group. The default is the default group, after which init works again.
     """
-    if group == NON_GROUP_MEMBER:
-        return
-    doomed = group or default_group("destroy_process_group")
-    if doomed is GroupMember.WORLD:
-        _forget_world()
-    elif doomed in _subgroups:
-        _subgroups.remove(doomed)
-    doomed._close()
+    if group != default.NON_MEMBER:
+        queries.member_of(group, "destroy_process_group").close()
 
 
 def init_distributed(
@@ -225,20 +193,7 @@ def cleanup_distributed() -> None:
         destroy_process_group()
 
 
-def _forget_world(patience: float | None = None) -> None:
-    """With `patience` the job is closing, and closes the subgroups itself."""
-    if group.WORLD is not None:
-        torch_link.detach()
-        job = group.WORLD._connect().job
-        group.WORLD = None
-        if patience is None:
-            job.groups.remove(_forget_world)
-            for subgroup in _subgroups:
-                subgroup._close()
-        _subgroups.clear()
-
-
-def _identity(rank: int, world_size: int) -> identities.Identity:
+def _place(rank: int, world_size: int) -> DistributedConfig:
     known = identities.current()
     asked = DistributedConfig(
         world_size=known.world_size if world_size == -1 else world_size,
@@ -248,7 +203,7 @@ def _identity(rank: int, world_size: int) -> identities.Identity:
         raise ValueError(
             f"world_size is {world_size}, and no launcher gave a rank. Pass rank= too."
         )
-    return jobs.placed(known, asked.rank, asked.world_size)
+    return asked
 
 
 def _gpu(device_id: Any) -> int | None:

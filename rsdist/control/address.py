@@ -4,10 +4,15 @@ import hashlib
 import ipaddress
 import os
 import socket
+import struct
+import sys
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
+
+# Of Linux's struct tcp_info: retransmits, probes, last_data_sent and last_ack_recv.
+_TCP_INFO = struct.Struct("2xBB40xI8xI")
 
 
 def interfaces() -> dict[str, str]:
@@ -82,9 +87,22 @@ def outward() -> str:
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """Has the kernel end a connection after some 20 s of silence from the other machine."""
+    """Has the kernel end an idle connection after some 20 s of silence from the other machine."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    limits = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 20_000}
-    for option, value in limits.items():
+    for option, value in {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}.items():
         if hasattr(socket, option):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+def is_unreachable(connection: socket.socket) -> bool:
+    """Whether the other machine has acknowledged nothing for 20 s, though data is waiting.
+
+    Keep-alive covers only idle connections. TCP_USER_TIMEOUT would also end one whose machine is
+    well, and whose process is too busy to read.
+    """
+    if sys.platform != "linux":
+        return False
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmissions, probes, ms_since_sent, ms_since_ack = _TCP_INFO.unpack(info)
+    unanswered = probes >= 3 or (retransmissions >= 3 and 500 < ms_since_sent < ms_since_ack)
+    return unanswered and ms_since_ack > 20_000

@@ -10,8 +10,9 @@ import time
 from typing import NamedTuple
 
 from rsdist.control import address as addresses
-from rsdist.control.channel import ControlChannel
-from rsdist.control.deadline import Deadline, logger, name_ranks, warning_time
+from rsdist.control.blame import name_ranks
+from rsdist.control.channel import TICK, ControlChannel
+from rsdist.control.deadline import Countdown, Deadline
 from rsdist.control.peers import Peers
 from rsdist.errors import DistTimeoutError, MismatchError
 from rsdist.stores import PrefixStore, Store
@@ -20,7 +21,7 @@ _WHAT = "start-up"
 
 
 class RankInfo(NamedTuple):
-    """How a rank takes part in a bootstrap."""
+    """How a rank takes part in the start-up."""
 
     rank: int
     size: int
@@ -43,8 +44,10 @@ def connect(store: Store, info: RankInfo) -> Peers:
     )
     try:
         peers = Peers(control, "job", range(info.size), info.timeout)
-        _link(store, peers)
+        with peers.abandoning(_WHAT):
+            _link(store, peers)
     except BaseException:
+        control.troubled = True
         control.close()
         raise
     return peers
@@ -79,27 +82,16 @@ def _refuse(store: Store, reason: str) -> None:
     raise MismatchError(message)
 
 
-def _absent(store: Store, info: RankInfo, roll: str = "present") -> list[int]:
-    return sorted(set(range(info.size)) - set(map(int, store.get(roll).split())))
+def _absent(store: Store, info: RankInfo, key: str = "present") -> list[int]:
+    return sorted(set(range(info.size)) - set(map(int, store.get(key).split())))
 
 
 def _wait_for_all(store: Store, info: RankInfo) -> None:
-    patience = warning_time(info.timeout)
-    with contextlib.suppress(DistTimeoutError):
-        return store.wait(["complete"], patience)
-    if absent := _absent(store, info):
-        logger.warning(
-            "rsdist: %s has waited %.0f s for %s. It gives up at %g s.",
-            *(_WHAT, patience, name_ranks(absent), info.timeout),
-        )
-    try:
-        store.wait(["complete"], info.timeout - patience)
-    except DistTimeoutError:
-        if absent := _absent(store, info):
-            raise DistTimeoutError(
-                f"{_WHAT} timed out after {info.timeout:g} s waiting for {name_ranks(absent)}.",
-                absent,
-            ) from None
+    countdown = Countdown(_WHAT, info.timeout)
+    while True:
+        with contextlib.suppress(DistTimeoutError):
+            return store.wait(["complete"], max(countdown.until_due(), TICK))
+        countdown.tick(lambda: (_absent(store, info), ""))
 
 
 def _choose_address(store: Store, info: RankInfo, spread: bool) -> str:

@@ -1,4 +1,4 @@
-"""A group's view of the control channel: its members, how far each has come, and whether it has failed."""
+"""A group's view of the control channel: its members, their progress, and its failure."""
 
 import contextlib
 import itertools
@@ -15,6 +15,7 @@ from rsdist.errors import (
     MismatchError,
     PeerLostError,
 )
+from rsdist.stores import forking
 
 _FAILURES = {
     kind.__name__: kind for kind in (DistError, DistTimeoutError, MismatchError, PeerLostError)
@@ -29,7 +30,7 @@ class Progress(NamedTuple):
 
 
 class Peers:
-    """Messages among some ranks of a control channel, numbered from 0. Errors use the control channel's numbers.
+    """Messages among some of a job's ranks, numbered from 0. Errors name the job's ranks.
 
     Attributes:
         calls: How many collectives this rank has entered.
@@ -42,6 +43,8 @@ class Peers:
     def __init__(
         self, control: ControlChannel, name: str, members: Sequence[int], timeout: float
     ) -> None:
+        if control.inherited:
+            raise _forked(control.rank)
         self.control, self.name, self.members, self.timeout = control, name, tuple(members), timeout
         self._index = {member: index for index, member in enumerate(members)}
         self.rank, self.size = self._index[control.rank], len(members)
@@ -57,6 +60,8 @@ class Peers:
         self.subscribe("leaving", self._note_leaving)
         self.subscribe("failure", self._adopt_failure)
         self.answer("progress", lambda: Progress(self.calls, time.monotonic() < self.waits_until))
+        control.fault_handlers.append(self._on_fault)
+        forking.holders.add(self)
 
     def post(self, ranks: Iterable[int], topic: str, body: Any = None) -> None:
         self.control.post([self.members[rank] for rank in ranks], self._prefix + topic, body)
@@ -74,10 +79,12 @@ class Peers:
             bodies |= self._collect(missing, topic, TICK)
         return bodies
 
-    def exchange(self, what: str, body: Any = None, topic: str = "exchange") -> list[Any]:
+    def exchange(
+        self, what: str, body: Any = None, topic: str = "exchange", timeout: float | None = None
+    ) -> list[Any]:
         """Every member's `body`, in rank order. `what` names the operation in errors."""
         self.post(range(self.size), topic, body)
-        bodies = self.take(range(self.size), topic, Deadline(self, what))
+        bodies = self.take(range(self.size), topic, Deadline(self, what, timeout=timeout))
         return [bodies[rank] for rank in range(self.size)]
 
     def answer(self, topic: str, reply: Callable[[], Any]) -> None:
@@ -130,7 +137,16 @@ class Peers:
     def close(self) -> None:
         if not self.control.inherited:
             self.post(self.others, "leaving", self.calls)
-            self.control.forget(self._prefix)
+            self.control.forget(self.name)
+            with contextlib.suppress(ValueError):
+                self.control.fault_handlers.remove(self._on_fault)
+
+    def after_fork(self) -> None:
+        self.failure = _forked(self.control.rank)
+
+    def _on_fault(self, why: str) -> None:
+        me = self.control.rank
+        self.fail(DistError(f"the control thread of rank {me} failed with {why}.", [me]))
 
     def _collect(self, ranks: Sequence[int], topic: str, patience: float) -> dict[int, Any]:
         senders = [self.members[rank] for rank in ranks]
@@ -146,3 +162,10 @@ class Peers:
             message = f"on rank {self.members[sender]}, {message}"
         self.control.troubled = True
         self.failure = self.failure or _FAILURES.get(kind, DistError)(message, ranks)
+
+
+def _forked(rank: int) -> DistError:
+    return DistError(
+        f"this process is a fork of rank {rank}, and only the rank itself may use its groups. "
+        "Communicate in the parent, and not in a data loader's worker or a process pool."
+    )

@@ -3,18 +3,23 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
-
-import jax
 
 from rsdist.backends.base import BaseBackend
 from rsdist.backends.call import call_site
+from rsdist.backends.jax_settings import own_settings
+from rsdist.backends.solo import SoloBackend
+from rsdist.control.locks import ExclusiveLock, reentered
 from rsdist.control.worker import Worker
 from rsdist.engine.matching import Matcher
 from rsdist.engine.work import Work
 from rsdist.errors import MismatchError, NotInitializedError
 
 Task = Callable[[Any], Any]
+
+# How long a blocking call on another thread may hold up the end of its group.
+_PATIENCE_WITH_BLOCKING_CALLS = 2.0
 
 
 class Communicator:
@@ -32,24 +37,34 @@ class Communicator:
         self.matcher = Matcher(backend)
         self.prepared: dict[Any, Task] = {}
         self._queue: deque[Work] = deque()
-        self._queueing, self._busy = threading.Lock(), threading.Lock()
+        self._queueing, self._busy = ExclusiveLock("A collective"), threading.Lock()
+        self._running_on = 0
+        self._blocked: set[int] = set()
         self._worker = Worker("collectives")
         self._closed = False
 
     def run(self, what: str, task: Callable[[BaseBackend], Any], async_op: bool) -> Any:
         """Returns the task's result, or with `async_op` a `Work`."""
         if self.backend.platform:
-            task = jax.enable_x64()(task)
+            task = own_settings()(task)
         if async_op:
             return self._submit(what, task, self.backend)
         return self.run_now(what, task, self.backend)
 
-    def run_now(self, what: str, task: Task, argument: Any, queued: bool = False) -> Any:
-        """Runs the task on this thread if nothing is before it. `queued` says that it is next."""
+    def run_now(
+        self, what: str, task: Task, argument: Any, owner: Any = None, queued: bool = False
+    ) -> Any:
+        """Runs `task(argument)` in its turn, and returns the result.
+
+        Args:
+            owner: What keeps the memory of `argument` valid.
+            queued: Whether the worker calls this, and has the turn already.
+        """
         if not queued and (self._queue or not self._busy.acquire(False)):
-            return self._submit(what, task, argument).result()
+            return self._run_later(what, lambda _: task(argument), owner)
         peers = self.peers
         try:
+            self._running_on = get_ident()
             if peers.failure is not None:
                 peers.raise_if_failed(what)
             peers.calls += 1
@@ -60,6 +75,7 @@ class Communicator:
             peers.abandon(what, error)
             raise
         finally:
+            self._running_on = 0
             if not queued:
                 self._busy.release()
 
@@ -68,20 +84,49 @@ class Communicator:
         if self._closed:
             return
         self._closed = True
-        with self._queueing:
-            last = self._queue[-1] if self._queue else None
-        if last and not last._ends_within(patience):
-            self.peers.abandon("a collective", SystemExit("the group was closed"))
+        if self._running_on == get_ident():
+            # A signal handler has interrupted a call, which will return into the backend.
+            self._abandon()
+            return
+        if not all(last._ends_within(patience) for last in list(self._queue)[-1:]):
+            self._abandon()
+        if not self._busy.acquire(timeout=min(patience, _PATIENCE_WITH_BLOCKING_CALLS)):
+            self._abandon()
+            self._busy.acquire()
+        self._busy.release()
         self._worker.close()
         self.matcher.close()
-        self.peers.close()
-        self.backend.close()
-        self.peers.failure = NotInitializedError("it has been destroyed.")
-        self.prepared.clear()
+        with self._busy:
+            self.peers.close()
+            self.backend.close()
+            self.peers.failure = NotInitializedError("it has been destroyed.")
+            # Variables may refer to the group for long, and must not keep its memory.
+            self.backend = SoloBackend(self.peers)
+            self.matcher.release(self.backend)
+            self.prepared.clear()
+
+    def _abandon(self) -> None:
+        self.peers.abandon("a collective", SystemExit("the group was closed"))
+
+    def _run_later(self, what: str, task: Task, owner: Any) -> Any:
+        thread = get_ident()
+        if thread == self._running_on or thread in self._blocked:
+            raise reentered(what)
+        try:
+            self._blocked.add(thread)
+            work = self._submit(what, task, owner)
+            # If the caller is interrupted, the call must not run later, behind its back.
+            with self.peers.abandoning(what):
+                work._ends_within(None)
+        finally:
+            self._blocked.discard(thread)
+        return work.result()
 
     def _submit(self, what: str, task: Task, argument: Any) -> Work:
         if self._closed:
             raise NotInitializedError(f"{what} cannot run in a group that has been destroyed.")
+        if self.peers.control.inherited:
+            self.peers.raise_if_failed(what)
         work, site = Work(self.peers, what), call_site()
 
         def attempt() -> None:
@@ -92,14 +137,13 @@ class Communicator:
                         result = self.run_now(what, task, argument, queued=True)
                     finally:
                         self.peers.site = None
-                        with self._queueing:
-                            self._queue.popleft()
+                        self._queue.popleft()
             except BaseException as error:
                 work._end(None, error)
             else:
                 work._end(result, None)
 
-        with self._queueing:
+        with self._queueing():
             self._queue.append(work)
             self._worker.submit(attempt)
         return work

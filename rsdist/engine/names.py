@@ -4,7 +4,7 @@ import enum
 from pathlib import Path
 from typing import Any
 
-from rsdist.backends import config as backend_configs
+from rsdist.backends import config as configs
 from rsdist.backends.config import BackendConfig
 from rsdist.control import address as addresses
 from rsdist.errors import BackendUnavailableError
@@ -30,7 +30,7 @@ class Backend(enum.StrEnum):
             # torch's "cpu:gloo,cuda:nccl". A group has one backend, and each takes both kinds.
             by_device = dict(part.partition(":")[::2] for part in name.split(","))
             if ":" in name and by_device.keys() <= {"CPU", "CUDA"}:
-                preferred = "CUDA" if backend_configs.default_name() == "nccl" else "CPU"
+                preferred = "CUDA" if configs.default_name() == "nccl" else "CPU"
                 return cls(by_device.get(preferred) or by_device.popitem()[1])
         raise ValueError(f"{value!r} is not a backend. Choose one of {', '.join(cls)}.")
 
@@ -54,7 +54,7 @@ class GlooTransport(enum.StrEnum):
 
 
 def resolve(backend: Any) -> Backend:
-    return Backend(backend_configs.default_name() if backend is None else backend)
+    return Backend(configs.default_name() if backend is None else backend)
 
 
 def over_transport(base: BackendConfig, transport: GlooTransport | str | None) -> BackendConfig:

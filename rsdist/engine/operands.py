@@ -12,6 +12,7 @@ import numpy as np
 
 from rsdist import _jax_private
 from rsdist.backends.buffers import ALIGNMENT, Buffer, Out, is_sub_byte
+from rsdist.backends.jax_settings import own_settings
 
 Shape = tuple[int, ...]
 
@@ -99,6 +100,7 @@ class JaxOperand(Operand):
                 "such as `x.addressable_data(0)`"
             )
 
+    @own_settings()
     def read(self, platform: str | None) -> Buffer:
         array = self._local()
         resident = platform and all(device.platform == platform for device in array.devices())
@@ -118,7 +120,7 @@ class JaxOperand(Operand):
             return _jax_private.place_shard(aval, model.sharding, shard, device, model.committed)
         if not model.is_fully_addressable:
             # `device_put` would run a collective of its own, to compare the processes' values.
-            with jax.enable_x64():
+            with own_settings():
                 return jax.make_array_from_callback(
                     shape, model.sharding, lambda _: flat.reshape(shape)
                 )
@@ -126,7 +128,7 @@ class JaxOperand(Operand):
         if model.committed:
             fits = shape == model.shape or model.is_fully_replicated
             place = model.sharding if fits else model.addressable_shards[0].device
-        with jax.enable_x64():
+        with own_settings():
             return jax.device_put(flat.reshape(shape), place)
 
     def is_ready(self) -> bool:
@@ -134,7 +136,7 @@ class JaxOperand(Operand):
 
     def keep(self) -> None:
         if not isinstance(self.value, jax.Ref):
-            with jax.enable_x64():
+            with own_settings():
                 self.value = self._local().copy()
 
     def _current(self) -> jax.Array:
@@ -159,12 +161,12 @@ class KeyOperand(JaxOperand):
 
 class RefOperand(JaxOperand):
     def write(self, flat: Buffer) -> Any:
-        with jax.enable_x64():
+        with own_settings():
             self.value[...] = self.like(flat, self.shape)
         return self.value
 
     def _current(self) -> jax.Array:
-        with jax.enable_x64():
+        with own_settings():
             return self.value[...]
 
 
@@ -176,12 +178,14 @@ class TorchOperand(Operand):
         self.value = value
         if value.layout is not self._torch.strided:
             raise TypeError(f"a tensor is {value.layout}. Pass `tensor.to_dense()`")
-        if (view := torch_view(value)) is not None:
+        # Autograd must see a write to a tensor that it tracks, so that goes through `copy_`.
+        if not value.requires_grad and (view := torch_view(value)) is not None:
             self.kind, self.dtype, self.shape = "torch cpu", view.dtype, view.shape
             self.storage = view.ravel()
         else:
             self.kind, self.shape = f"torch {value.device.type}", tuple(value.shape)
             self.dtype = _from_torch(value.dtype)
+            _require_memory(value)
             self._synchronize()
 
     def read(self, platform: str | None) -> Buffer:
@@ -252,18 +256,22 @@ def torch_view(tensor: Any, borrow: bool = False) -> np.ndarray | None:
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
     if not (address := tensor.data_ptr()):
-        if tensor.numel():
-            raise TypeError("a tensor has no memory of its own. Of a DTensor, pass `to_local()`")
+        _require_memory(tensor)
         return np.empty(tensor.shape, _from_torch(tensor.dtype))
     if borrow:
         return _borrowed_view(address, tensor.dtype, tensor.shape)
     return _view_at(address, tensor.dtype, tensor.shape, tensor)
 
 
+def _require_memory(tensor: Any) -> None:
+    if tensor.is_cpu and tensor.numel() and not tensor.data_ptr():
+        raise TypeError("a tensor has no memory of its own. Of a DTensor, pass `to_local()`")
+
+
 def tensor_view(value: Any, borrow: bool) -> np.ndarray | None:
-    """`torch_view` of a plain tensor; None for anything else, and where `wrap` would raise."""
+    """`torch_view` of a plain tensor; None for what needs the care of `wrap`."""
     torch = sys.modules.get("torch")
-    if torch is None or type(value) is not torch.Tensor:
+    if torch is None or type(value) is not torch.Tensor or value.requires_grad:
         return None
     try:
         return torch_view(value, borrow)

@@ -171,3 +171,9 @@ def _typed(packed: Buffer, signature: Signature) -> list[Buffer]:
     return [
         recast(part, np.dtype(name)) for part, (_, name, _) in zip(parts, signature, strict=True)
     ]
+
+
+def copy_tree(tree: Any, what: str) -> Any:
+    """New arrays of the same kinds and values."""
+    arrays = PackedTree(tree, what)
+    return arrays.rebuild([leaf.like(leaf.read(None).copy(), leaf.shape) for leaf in arrays.leaves])

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from rsdist.control.deadline import Deadline, name_ranks
+from rsdist.control.blame import name_ranks
+from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
 from rsdist.errors import DistTimeoutError
 from rsdist.timeouts import as_seconds
@@ -93,6 +94,7 @@ class Work:
 
     def _ends_within(self, seconds: float | None) -> bool:
         if not self._outcome and seconds != 0:
+            self._refuse_in_child()
             ended = threading.Event()
             self._when_ended(ended.set)
             if not ended.wait(seconds):
@@ -100,9 +102,19 @@ class Work:
                     self._callbacks.remove(ended.set)
         return self._outcome is not None
 
+    def _refuse_in_child(self) -> None:
+        """A forked child has none of the threads that would end the operation."""
+        if self._peers.control.inherited:
+            self._peers.raise_if_failed(self._what)
+
     def _value(self) -> Any:
         assert self._outcome is not None
         result, error = self._outcome
         if error is not None:
             raise error
         return result
+
+
+def when_ended(work: Work, callback: Callable[[], object]) -> None:
+    """Calls back on the thread that ends the operation, or at once if it has ended."""
+    work._when_ended(callback)

@@ -11,7 +11,7 @@ from typing import Any
 from rsdist import identity as identities
 from rsdist.backends.xla.gpu_share import GpuShare
 from rsdist.control import address as addresses
-from rsdist.control import bootstrap
+from rsdist.control import bootstrap, descriptors
 from rsdist.control.peers import Peers
 from rsdist.errors import BackendUnavailableError
 from rsdist.identity import Identity
@@ -47,11 +47,15 @@ class Job:
         address: str | None = None,
     ) -> None:
         self.groups: list[Callable[[float], None]] = []
-        self._views: Counter[str] = Counter()
+        self._names: Counter[str] = Counter()
         self._gpu_share: GpuShare | None = None
         self._jax_world: JaxWorld | None = None
         self.compiled: CompiledSteps | None = None
         self.why_on_gloo = "JAX's world was not made by rsdist.initialize() or the gloo backend"
+        if (size := identity.world_size) > 1:
+            # The control channel; and on rank 0 the store's server, unless there is one already.
+            serves = identity.rank == 0 and store is None and "file:" not in str(init_method)
+            descriptors.require(size + 3 + size * serves, identity.rank)
         with contextlib.ExitStack() as cleanup:
             if store is None:
                 master = rendezvous.master_host(init_method, identity)
@@ -70,17 +74,26 @@ class Job:
         self.steps = self.view("watchdog", self.peers.members, timeout)
         atexit.register(self._close_at_exit)
 
-    def view(self, kind: str, members: Sequence[int], timeout: float) -> Peers:
-        """Peers for a new group. Its members must ask for theirs of one kind in the same order."""
+    def unique_name(self, kind: str, members: Sequence[int]) -> str:
+        """For a new group. Its members must ask for theirs of one kind in the same order."""
         name = f"{kind} {hash(tuple(members)):x}"
-        self._views[name] += 1
-        return Peers(self.peers.control, f"{name} {self._views[name]}", members, timeout)
+        self._names[name] += 1
+        return f"{name} {self._names[name]}"
+
+    def view(self, name: str, members: Sequence[int], timeout: float) -> Peers:
+        return Peers(self.peers.control, name, members, timeout)
+
+    def together(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """A block that all ranks enter. If one leaves it with an error, the others are told."""
+        if self.peers.control.inherited:
+            self.peers.raise_if_failed(what)
+        self.peers.calls += 1
+        return self.peers.abandoning(what)
 
     def share_gpus(self, gpu: int | None = None) -> None:
         """Takes `gpu` or an even share, unless this rank has its GPUs. All ranks call this."""
         if self._gpu_share is None:
-            self.peers.calls += 1
-            with self.peers.abandoning("start-up"):
+            with self.together("start-up"):
                 self._gpu_share = GpuShare(self.peers, gpu)
             self._cleanup.callback(self._gpu_share.close)
 
@@ -92,8 +105,7 @@ class Job:
         """
         self.share_gpus()
         if self._jax_world is None:
-            self.peers.calls += 1
-            with self.peers.abandoning("start-up"):
+            with self.together("start-up"):
                 self._jax_world = JaxWorld(self.peers)
                 if self._jax_world.cpu is not None:
                     self._share_memory(self._jax_world.cpu, shared_memory)

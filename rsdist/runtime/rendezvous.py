@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from rsdist.control.deadline import logger, name_ranks, warning_time
+from rsdist.control.blame import name_ranks
+from rsdist.control.deadline import Countdown
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.identity import Identity, integer_variable, under_rsdist
 from rsdist.runtime import places
@@ -159,23 +160,22 @@ def _serve(host: str, port: int, timeout: float) -> _ServedOpening:
 
 def _join(host: str, find_port: Callable[[float], int], rank: int, timeout: float) -> Store:
     """Reaches rank 0's store, passing over one that is closing and waiting for the next."""
-    start, patience, warned, reason = time.monotonic(), warning_time(timeout), False, ""
+    countdown, reason = Countdown("start-up", timeout), ""
+
+    def suspects() -> tuple[list[int], str]:
+        return [0], f" at {host}{reason}"
+
     for _ in attempts(timeout, longest_pause=0.1):
-        waited = time.monotonic() - start
-        if waited >= patience and not warned:
-            warned = True
-            message = "rsdist: start-up has waited %.0f s for rank 0 at %s. It gives up at %g s."
-            logger.warning(f"{message}%s", waited, host, timeout, reason)
+        countdown.tick(suspects)
+        waited = time.monotonic() - countdown.start
         # Short at first, since the port may be stale; then longer, since the server may be busy.
         turn = max(0.05, min(waited / 2, timeout - waited, 5 * _TURN_SECONDS))
         try:
             if store := _try_to_join(TCPStore(host, find_port(turn), timeout=turn), rank, timeout):
                 return store
         except (PeerLostError, DistTimeoutError) as error:
-            reason = f" Last: {error}"
-    raise DistTimeoutError(
-        f"start-up timed out after {timeout:g} s waiting for rank 0 at {host}.{reason}", [0]
-    )
+            reason = f" (last: {error})"
+    raise countdown.timed_out(suspects())
 
 
 def _try_to_join(base: TCPStore, rank: int, timeout: float) -> Store | None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
+from rsdist.control.blame import Absence, find_absentees, lost_ranks
 from rsdist.control.peers import Peers
 from rsdist.errors import DistError, PeerLostError
 from rsdist.runtime import job
@@ -21,6 +22,12 @@ EXIT_STATUS = 124
 # Ranks whose own watchdogs fire a little later should still get an answer from this one.
 _LINGER = 1.5
 _NOTICE = 0.5
+_ABSENCES = {
+    Absence.DIED: "died",
+    Absence.LEFT: "exited after step {}",
+    Absence.SILENT: "does not answer",
+    Absence.BEHIND: "did not reach it, and is at step {}",
+}
 _TRANSPORT_ERROR = re.compile(r"\b(gloo|nccl)", re.IGNORECASE)
 
 
@@ -45,7 +52,7 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
     peers = current.steps if current else None
     if peers:
         peers.calls += 1
-    timer = threading.Timer(limit, _bark, (peers, limit))
+    timer = threading.Timer(limit, _report_and_exit, (peers, limit))
     timer.daemon = True
     timer.start()
     try:
@@ -80,25 +87,15 @@ def _verdict(current: job.Job, error: Exception) -> DistError | None:
 
 
 def _dead(peers: Peers) -> dict[int, str]:
-    lost = tuple(peers.control.lost)
-    return {rank: f"rank {rank} died" for rank in lost if rank not in peers.left}
+    return {rank: f"rank {rank} died" for rank in lost_ranks(peers)}
 
 
 def _absentees(peers: Peers) -> list[str]:
-    progress = peers.progress()
-    reasons = _dead(peers)
-    for rank in set(peers.others) - set(reasons):
-        if rank in peers.left:
-            if peers.left[rank] < peers.calls:
-                reasons[rank] = f"rank {rank} exited after step {peers.left[rank]}"
-        elif rank not in progress:
-            reasons[rank] = f"rank {rank} does not answer"
-        elif progress[rank].calls < peers.calls:
-            reasons[rank] = f"rank {rank} did not reach it, and is at step {progress[rank].calls}"
-    return [reasons[rank] for rank in sorted(reasons)]
+    found = find_absentees(peers).items()
+    return [f"rank {rank} {_ABSENCES[why].format(steps)}" for rank, (why, steps) in found]
 
 
-def _bark(peers: Peers | None, limit: float) -> None:
+def _report_and_exit(peers: Peers | None, limit: float) -> None:
     try:
         report = f"rsdist.watchdog: the step did not finish in {limit:g} s"
         if peers and peers.others:

@@ -8,6 +8,7 @@ from jax.extend import backend as jax_backend
 
 from rsdist import _jax_private
 from rsdist.backends.xla.coordination import Coordination
+from rsdist.backends.xla.gloo_sockets import GlooSockets
 from rsdist.control.peers import Peers
 
 
@@ -30,11 +31,10 @@ class JaxWorld:
         jax_backend.clear_backends()
         _jax_private.set_world(joined.client, joined.address, peers.rank, peers.size)
         try:
+            self._gloo = gloo = GlooSockets(peers, joined.client, peers.control.address)
             # Not inside `jax.devices`, whose lock a wait for a dead rank would never release.
             self.cpu = cpu = joined.attempt(
-                lambda: _jax_private.default_cpu_client(
-                    _jax_private.gloo_collectives(joined.client, peers.control.address)
-                )
+                lambda: _jax_private.default_cpu_client(gloo.collectives)
             )
             _make_cpu_with(lambda: cpu)
             # Starting a backend needs every rank, so it cannot be left to the first computation.
@@ -50,7 +50,7 @@ class JaxWorld:
             jax_backend.clear_backends()
             _leave_world()
             self._coordination.close(None if client.platform == "cpu" else client)
-            self._coordination = self.cpu = None
+            self._coordination = self.cpu = self._gloo.collectives = None
 
 
 def _leave_world() -> None:

@@ -47,10 +47,10 @@ class Server:
         self._service = Service()
         self._clients: set[_Client] = set()
         self._deadline: float | None = None
-        self._bell, self._bell_rope = socket.socketpair()
+        self._wakeups, self._waker = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._selector.register(self._wakeups, selectors.EVENT_READ)
         forking.holders.add(self)
         self._thread = threading.Thread(target=self._serve, name="rsdist-store", daemon=True)
         self._thread.start()
@@ -74,7 +74,7 @@ class Server:
                 return
             self._shared.pop(self._address, None)
             self._deadline = time.monotonic() + self.linger
-            self._bell_rope.close()
+            self._waker.close()
         # The garbage collector may release a store on any thread.
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -82,11 +82,11 @@ class Server:
     def after_fork(self) -> None:
         self._tenants = 0
         self._shared.clear()
-        self._bell_rope.close()
+        self._waker.close()
         self._close_sockets()
 
     def _close_sockets(self) -> None:
-        for each in [self._listener, self._bell, *(client.socket for client in self._clients)]:
+        for each in [self._listener, self._wakeups, *(client.socket for client in self._clients)]:
             each.close()
         self._selector.close()
 
@@ -94,7 +94,7 @@ class Server:
         try:
             while self._deadline is None:
                 self._turn(None)
-            self._selector.unregister(self._bell)
+            self._selector.unregister(self._wakeups)
             while self._clients and (left := self._deadline - time.monotonic()) > 0:
                 self._turn(left)
         finally:
@@ -137,7 +137,9 @@ class Server:
                 client.parser.buffer += data
             # A client that does not take its replies is not read, so it cannot pile them up.
             while _flush(client) and (request := client.parser.next_request()):
+                self._service.hold(client, 0)
                 self._service.handle(client, *request)
+            self._service.hold(client, client.parser.held())
         except BlockingIOError:
             pass
         except (OSError, ValueError) as error:
@@ -149,6 +151,7 @@ class Server:
 
     def _drop(self, client: _Client) -> None:
         self._service.forget(client)
+        self._service.hold(client, 0)
         self._selector.unregister(client.socket)
         self._clients.remove(client)
         client.socket.close()

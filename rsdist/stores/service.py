@@ -20,6 +20,7 @@ class Session:
     awaited: set[bytes] = field(default_factory=set)
     # In a barrier, the count that the awaited key must reach.
     quorum: int | None = None
+    held: int = 0
 
 
 class Service(Table):
@@ -144,6 +145,11 @@ class Service(Table):
         if length == 1:
             del self._queues[key]
         return [INT64.pack(length), *_blobs([value])]
+
+    def hold(self, session: Session, size: int) -> None:
+        """Counts the bytes of a session's unfinished request towards the limit."""
+        self._grow(size - session.held)
+        session.held = size
 
     def _grow(self, size: int) -> None:
         require_at_most(self._size + size, MAX_STORE_BYTES, "bytes in all")

@@ -112,6 +112,10 @@ class Parser:
             table.require_at_most(self._size, _MAX_REQUEST_BYTES, "bytes in a request")
         return None
 
+    def held(self) -> int:
+        """The bytes that have arrived and are in no request that was returned."""
+        return self._size - self._needed + len(self.buffer)
+
     def _begin(self, first: bool) -> None:
         self._steps = _request(first)
         self._needed = self._size = next(self._steps)

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import JoinHook
-from torch.nn.parallel import DistributedDataParallel as _Torchs
+from torch.nn.parallel import DistributedDataParallel as _TorchWrapper
 from torch.utils import _pytree as pytree
 
-from rsdist.compat import torch_link, world
-from rsdist.compat.ddp import agreement
-from rsdist.compat.ddp.averaging import Averager
-from rsdist.compat.ddp.base import DEFAULT_BUCKET_MB, DistributedDataParallel, Settings
-from rsdist.compat.process_group import ProcessGroup, unwrap
-from rsdist.engine.operations import fixed_size
+from rsdist.ddp import agreement
+from rsdist.ddp.reducer import Reducer
+from rsdist.ddp.settings import DEFAULT_BUCKET_MB, Settings
+from rsdist.ddp.wrapper import DistributedDataParallel
+from rsdist.engine import Group, default
 from rsdist.errors import NotInitializedError
 from rsdist.torch import link
 
@@ -26,18 +25,26 @@ class _EndOfChain:
         pass
 
 
-class TorchDDP(_Torchs, _EndOfChain, DistributedDataParallel):
+class TorchDDP(_TorchWrapper, _EndOfChain, DistributedDataParallel):
     """torch's reducer averages the gradients during `backward()`."""
 
     __init__ = DistributedDataParallel.__init__
 
-    def _wrap(self, module: Any, group: ProcessGroup, settings: Settings) -> None:
-        if world.group.WORLD is not None:
-            torch_link.attach(world.group.WORLD)
+    @property
+    def module(self) -> Any:
+        return self._modules["module"]
+
+    @module.setter
+    def module(self, model: Any) -> None:
+        self._modules["module"] = model
+
+    def _wrap(self, module: Any, group: Group, handle: Any, settings: Settings) -> None:
+        if default.group is not None:
+            link.attach(default.group)
         on_host = all(parameter.is_cpu for parameter in module.parameters())
         _check_device_ids(settings.device_ids, on_host)
         megabytes = settings.bucket_cap_mb
-        _Torchs.__init__(
+        _TorchWrapper.__init__(
             self,
             module,
             device_ids=None if on_host else settings.device_ids,
@@ -57,7 +64,7 @@ class TorchDDP(_Torchs, _EndOfChain, DistributedDataParallel):
         self._outputs_to = _output_device(settings.output_device, self.device)
         if settings.output_device is not None:
             self.output_device = settings.output_device
-        self._copy_from_first_rank(group)
+        self._copy_from_first_rank()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = super().forward(*args, **kwargs)
@@ -73,10 +80,9 @@ class TorchDDP(_Torchs, _EndOfChain, DistributedDataParallel):
             return
         trained = self._trained()
         grads = {name: parameter.grad for name, parameter in trained.items()}
-        averager = Averager(unwrap(self.process_group), self._settings)
-        for name, grad in averager.mean(
-            grads, lambda name: torch.zeros_like(trained[name])
-        ).items():
+        for name, grad in (
+            self._new_reducer().mean(grads, lambda name: torch.zeros_like(trained[name])).items()
+        ):
             trained[name].grad = grad
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -95,6 +101,10 @@ class TorchDDP(_Torchs, _EndOfChain, DistributedDataParallel):
         super()._pre_forward(None)  # It would copy the arguments from "cpu" to "cpu:0".
         return args, kwargs
 
+    def _new_reducer(self) -> Reducer:
+        """Not an attribute, since torch copies and pickles the wrapper without its group."""
+        return Reducer(self.process_group.__rsdist_group__, self._settings)
+
     def _trained(self) -> dict[str, Any]:
         named = self._shared(self.module.named_parameters())
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
@@ -102,17 +112,20 @@ class TorchDDP(_Torchs, _EndOfChain, DistributedDataParallel):
     def _shared(self, named: Any) -> dict[str, Any]:
         return {name: tensor for name, tensor in named if name not in self.parameters_to_ignore}
 
-    def _copy_from_first_rank(self, group: ProcessGroup) -> None:
+    def _copy_from_first_rank(self) -> None:
+        reducer = self._new_reducer()
         parameters, trained = self._shared(self.module.named_parameters()), self._trained()
         buffers = self._shared(self.module.named_buffers() if self.broadcast_buffers else ())
-        agreement.check_models(group, parameters, buffers, frozen=parameters.keys() - trained)
-        fixed_size.broadcast(group._comm, [*parameters.values(), *buffers.values()], 0, False)
+        agreement.check_models(
+            reducer.group, parameters, buffers, frozen=parameters.keys() - trained
+        )
+        reducer.of_first_rank([*parameters.values(), *buffers.values()])
 
     def _check_gradients(self, joined: bool = False) -> None:
-        self.process_group._callbacks.drain()
+        self.process_group.callbacks.drain()
         grads = {name: parameter.grad for name, parameter in self._trained().items()}
         dense = {name: grad.to_dense() for name, grad in grads.items() if grad is not None}
-        agreement.check_gradients(unwrap(self.process_group), None if joined else dense)
+        agreement.check_gradients(self.process_group.__rsdist_group__, None if joined else dense)
 
 
 class _CheckingJoinHook(JoinHook):

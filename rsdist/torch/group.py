@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsdist.backends.config import BackendConfig
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.collectives.ops import ReduceOp
-from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine.communicator import Communicator
-from rsdist.engine.operations import fixed_size, messages, reducing, variable_size
-from rsdist.engine.work import Work
+from rsdist.engine import (
+    Communicator,
+    Group,
+    Work,
+    fixed_size,
+    messages,
+    options,
+    reducing,
+    variable_size,
+)
 from rsdist.errors import BackendUnavailableError, MismatchError
-from rsdist.launch import cores
+from rsdist.torch import expanded
 from rsdist.torch.work import Callbacks, TorchWork, in_callback
 
 NAME = "rsdist"
@@ -35,22 +41,28 @@ class TorchGroup(dist.ProcessGroup):
         owned: Whether `group` ends when torch destroys this.
     """
 
-    def __init__(self, group: ProcessGroup, owned: bool) -> None:
-        super().__init__(int(group.rank), group.world_size)
-        self._rsdist_group, self._owned = group, owned
-        self.world_size = group.world_size
+    def __init__(self, group: Group, owned: bool) -> None:
+        super().__init__(group.rank, group.size)
+        self.__rsdist_group__, self._owned = group, owned
+        self.world_size = group.size
         self._on_gpus: Communicator | BackendUnavailableError | None = None
-        self._callbacks = Callbacks()
+        self.callbacks = Callbacks()
         self._batch: list[Work] | None = None
         self._name = self._description = ""
-        self._cores = min(len(cores.available()), (os.cpu_count() or 1) // group.world_size)
+        machine = os.cpu_count() or 1
+        allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
+        self._cores = min(allowed, machine // group.size)
         for device in ("cpu", "cuda"):  # Only tells torch which tensors the group takes.
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self._on_gpus is not None
 
     def start_nccl(self) -> None:
         """Gives CUDA tensors a backend of their own. Host tensors need no GPU, so errors wait."""
         try:
-            self._on_gpus = self._rsdist_group._connect().communicator(BackendConfig("nccl"))
+            self._on_gpus = self.__rsdist_group__.communicator(options.apply(None, "nccl"))
         except BackendUnavailableError as error:
             self._on_gpus = error
 
@@ -155,12 +167,10 @@ class TorchGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._owned:
-            self._rsdist_group._close()
+            self.__rsdist_group__.close()
 
     def abort(self) -> None:
-        for comm in (self._rsdist_group._comm, self._on_gpus):
-            if isinstance(comm, Communicator):
-                comm.peers.abandon("its calls", SystemExit("the group was aborted"))
+        self.__rsdist_group__.abort()
         self.shutdown()
 
     def getBackendName(self) -> str:
@@ -179,11 +189,15 @@ class TorchGroup(dist.ProcessGroup):
         self._description = description
 
     def __repr__(self) -> str:
-        return f"<torch.distributed group on {self._rsdist_group!r}>"
+        group = self.__rsdist_group__
+        return (
+            f"<torch.distributed group on {group.config.label}: rank {group.rank} of {group.size}>"
+        )
 
     def _comm(self, tensors: Tensors) -> Communicator:
         if self._on_gpus is None or not (tensors and tensors[0].is_cuda):
-            return self._rsdist_group._comm
+            group = self.__rsdist_group__
+            return group.running or group.communicator()
         if isinstance(self._on_gpus, BackendUnavailableError):
             raise self._on_gpus
         return self._on_gpus
@@ -192,11 +206,13 @@ class TorchGroup(dist.ProcessGroup):
         self, operation: Callable[..., Any], results: Tensors, opts: Any, *arguments: Any
     ) -> TorchWork:
         """A blocking call runs on the caller's thread, and raises there."""
-        self._callbacks.drain()
+        self.callbacks.drain()
         comm = self._comm(results)
         if getattr(opts, "asyncOp", True) and not in_callback():
-            return self._track(operation(comm, *arguments, True), results, self._callbacks)
-        operation(comm, *arguments, False)
+            return self._track(operation(comm, *arguments, True), results, self.callbacks)
+        returned = operation(comm, *arguments, False)
+        if expanded.among(results):
+            expanded.write(results, returned)
         return TorchWork((), results)
 
     def _overlap_is_a_loss(self, tensor: Any) -> bool:
@@ -208,15 +224,16 @@ class TorchGroup(dist.ProcessGroup):
         )
 
     def _track(self, work: Work, results: Tensors, callbacks: Callbacks | None) -> TorchWork:
+        part: Any = expanded.WritingWork(work, results) if expanded.among(results) else work
         if self._batch is not None:
-            self._batch.append(work)
-        return TorchWork([work], results, callbacks)
+            self._batch.append(part)
+        return TorchWork([part], results, callbacks, self.__rsdist_group__.ranks)
 
     def _sum_sparse(self, tensor: Any, op: ReduceOp) -> TorchWork:
         """For the gradients of sparse embeddings. It blocks."""
         if op is not ReduceOp.SUM:
             raise ValueError(f"A sparse tensor can only be summed, and op is {op.name}.")
-        self._callbacks.drain()
+        self.callbacks.drain()
         mine = tensor.detach().coalesce()
         shape = torch.empty(0, *tensor.shape, device=tensor.device)
         entries = mine.indices(), mine.values(), shape

@@ -1,4 +1,4 @@
-"""Shows groups of `rsdist.compat` to torch.distributed. No function here waits for a peer."""
+"""Shows groups that torch did not make to torch.distributed. No function here waits for a peer."""
 
 import hashlib
 import sys
@@ -7,54 +7,49 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rsdist.compat.process_group import ProcessGroup
+from rsdist.engine import Group, group_of
 from rsdist.stores import PrefixStore, Store
 from rsdist.torch.group import NAME, TorchGroup
 
 
-def attach(world: ProcessGroup) -> None:
-    """Makes `world` torch's default group, unless it has one."""
+def attach(world: Group) -> None:
+    """Makes `world` torch's default group, unless it has one, until `world` closes."""
     if dist.is_initialized():
         return
-    job = world._connect().job
+    job = world.job
     # The store may have served earlier jobs, and the job earlier worlds.
     name = hashlib.sha256(
-        f"{job.peers.control.token} {world._comm.peers.name}".encode()
+        f"{job.peers.control.token} {world.communicator().peers.name}".encode()
     ).hexdigest()
     store = _SharedStore(PrefixStore(f"rsdist/torch/{name}", job.store))
     excepthook = sys.excepthook
     dist.init_process_group(
         NAME,
-        timeout=timedelta(seconds=world._timeout),
-        world_size=world.world_size,
-        rank=int(world.rank),
+        timeout=timedelta(seconds=world.timeout),
+        world_size=world.size,
+        rank=world.rank,
         store=store,
         pg_options=world,
     )
     sys.excepthook = excepthook  # torch's would outlive the group.
     # torch holds only the store's C++ half.
     dist.group.WORLD._store = store
+    world.before_closing(lambda: _is_default(world) and dist.destroy_process_group())
 
 
-def detach(world: ProcessGroup) -> None:
-    """Destroys torch's default group, if it is the one that `attach` made."""
-    if _is_default(world):
-        dist.destroy_process_group()
-
-
-def as_torch_group(group: ProcessGroup) -> TorchGroup:
+def as_torch_group(group: Group) -> TorchGroup:
     if _is_default(group):
         return dist.group.WORLD
     borrowed = TorchGroup(group, owned=False)
-    if dist.is_initialized() and dist.get_rank() == group._ranks[group.rank]:
+    if dist.is_initialized() and dist.get_rank() == group.ranks[group.rank]:
         # What `dist.get_rank(group)` reads, and so `join`.
-        numbers = {member: index for index, member in enumerate(group._ranks)}
+        numbers = {member: index for index, member in enumerate(group.ranks)}
         dist.distributed_c10d._world.pg_group_ranks[borrowed] = numbers
     return borrowed
 
 
-def _is_default(group: ProcessGroup) -> bool:
-    return isinstance(default := dist.group.WORLD, TorchGroup) and default._rsdist_group is group
+def _is_default(group: Group) -> bool:
+    return group_of(dist.group.WORLD) is group
 
 
 class _SharedStore(dist.Store):

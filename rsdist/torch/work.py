@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsdist.engine.work import Work
+from rsdist.engine import Work, when_ended
 
 _thread = threading.local()
 
@@ -45,13 +45,19 @@ class TorchWork(dist.Work):
         parts: The running operations.
         tensors: The result.
         callbacks: The group's, for a collective; None for a send or a receive.
+        ranks: The group's global ranks.
     """
 
     def __init__(
-        self, parts: Sequence[Work], tensors: list[Any], callbacks: Callbacks | None = None
+        self,
+        parts: Sequence[Work],
+        tensors: list[Any],
+        callbacks: Callbacks | None = None,
+        ranks: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self._parts, self._tensors, self._callbacks = parts, tensors, callbacks
+        self._ranks = ranks
         self._torch_future: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -79,7 +85,7 @@ class TorchWork(dist.Work):
         """The sender's rank within the group."""
         if not self._parts:
             raise ValueError("Only a receive has a source rank.")
-        return self._parts[0]._peers.members.index(self._parts[0].source_rank())
+        return self._ranks.index(self._parts[0].source_rank())
 
     _source_rank = source_rank
 
@@ -92,13 +98,13 @@ class TorchWork(dist.Work):
             if self.is_completed() or in_callback():
                 trigger.set_result(TorchWork(self._parts, self._tensors))
             else:
-                self._pull_when_complete(trigger)
+                self._resolve_when_complete(trigger)
         return self._torch_future
 
-    def _pull_when_complete(self, trigger: Any) -> None:
+    def _resolve_when_complete(self, trigger: Any) -> None:
         finished, outcome = threading.Event(), TorchWork(self._parts, self._tensors)
 
-        def pull() -> None:
+        def resolve() -> None:
             _thread.in_callback = True
             try:
                 trigger.set_result(outcome)
@@ -107,9 +113,9 @@ class TorchWork(dist.Work):
 
         # Not on the group's own thread, since a callback may wait for another collective. And
         # not on a daemon, which aborts the process if Python exits while it is inside torch.
-        thread = threading.Thread(target=pull, name="rsdist-callbacks", daemon=False)
+        thread = threading.Thread(target=resolve, name="rsdist-callbacks", daemon=False)
         if self._callbacks:
             self._callbacks.expect(finished)
-            self._parts[-1]._when_ended(thread.start)
+            when_ended(self._parts[-1], thread.start)
         else:
             thread.start()  # A small message comes soonest to a thread that waits for it.

@@ -1,13 +1,12 @@
-"""What every backend must do. Each rank runs `python -m tests.compat.conformance BACKEND FILE`.
+"""What every backend must do. Each rank runs this, on BACKEND, and expects TRANSPORT.
 
-FILE holds `reference.pickled_reductions`. The backend "device" is the code behind `nccl`, on CPU
-devices (see `exclusive`).
+FOLDER/reductions holds `reference.pickled_reductions`. The backend "device" is the code behind
+`nccl`, on CPU devices (see `exclusive`).
 """
 
 import itertools
 import os
 import pickle
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,17 +17,13 @@ import numpy as np
 import pytest
 
 import rsdist.compat as dist
+from tests.checks import Checks
 from tests.compat.exclusive import stand_in_for_nccl
 from tests.compat.reference import DTYPES
 
 # Several slots of shared memory, and no multiple of anything.
 LARGE = 700_001
-CHECKS = []
-
-
-def check(function):
-    CHECKS.append(function)
-    return function
+check = Checks()
 
 
 def values(rank, *shape, dtype="float32"):
@@ -37,6 +32,10 @@ def values(rank, *shape, dtype="float32"):
 
 def stacked(*shape, dtype="float32"):
     return np.stack([values(rank, *shape, dtype=dtype) for rank in range(SIZE)])
+
+
+def repeated(row, length):
+    return np.tile(row, length // row.size + 1)[:length]
 
 
 def same_bits(actual, expected):
@@ -67,6 +66,19 @@ def every_reduction_of_every_dtype():
         mine = rows[RANK].copy()
         assert dist.all_reduce(mine, op) is mine
         same_reduction(mine, expected, op)
+
+
+@check
+def every_reduction_across_chunks_and_slices():
+    """Rows are repeated past two slots of shared memory, and cut to no multiple of anything."""
+    for index, ((_, op), (rows, expected)) in enumerate(REDUCTIONS.items()):
+        if COMPILES and index % 9:
+            continue
+        length = ((2 << 20) + 4104) // rows.itemsize + 1
+        result = dist.all_reduce(repeated(rows[RANK], length), op)
+        period = expected.size
+        same_reduction(result[:period], expected, op)
+        same_bits(result, repeated(result[:period], length))
 
 
 @check
@@ -317,21 +329,24 @@ def asynchronous_calls_run_in_order():
 
 @check
 def overlapping_subgroups_at_once():
-    teams = [[0, SIZE - 1], [SIZE - 1, SIZE // 2], list(range(SIZE))]
-    teams = [sorted(set(team)) for team in teams]
-    groups = [(dist.new_group(team), team) for team in teams]
-    mine = [(group, team) for group, team in groups if RANK in team]
+    subsets = [[0, SIZE - 1], [SIZE - 1, SIZE // 2], list(range(SIZE))]
+    subsets = [sorted(set(ranks)) for ranks in subsets]
+    groups = [(dist.new_group(ranks), ranks) for ranks in subsets]
+    mine = [(group, ranks) for group, ranks in groups if RANK in ranks]
     works = []
     # Odd ranks start the groups' calls in the opposite order.
-    for group, team in mine[:: -1 if RANK % 2 else 1]:
-        assert dist.get_process_group_ranks(group) == team
-        assert dist.get_rank(group) == team.index(RANK)
+    for group, ranks in mine[:: -1 if RANK % 2 else 1]:
+        assert dist.get_process_group_ranks(group) == ranks
+        assert dist.get_rank(group) == ranks.index(RANK)
         works += [
             (
                 dist.all_reduce(values(RANK, LARGE), group=group, async_op=True),
-                stacked(LARGE)[team].sum(0),
+                stacked(LARGE)[ranks].sum(0),
             ),
-            (dist.broadcast(values(RANK, 3), team[-1], group, async_op=True), values(team[-1], 3)),
+            (
+                dist.broadcast(values(RANK, 3), ranks[-1], group, async_op=True),
+                values(ranks[-1], 3),
+            ),
         ]
     for work, expected in works:
         same_bits(work.result(), expected)
@@ -482,14 +497,13 @@ def mismatches_are_reported_and_survived():
 
 
 if __name__ == "__main__":
-    backend, REDUCTIONS = sys.argv[1], pickle.loads(Path(sys.argv[2]).read_bytes())
-    if backend == "device":
+    REDUCTIONS = pickle.loads(Path(os.environ["FOLDER"], "reductions").read_bytes())
+    if (backend := os.environ["BACKEND"]) == "device":
         backend = stand_in_for_nccl()
     world = dist.init_process_group(backend, timeout=90)
     RANK, SIZE, WITH_TORCH = world.rank(), world.size(), "WITH_TORCH" in os.environ
     transport = world._comm.backend.transport
+    assert transport == os.environ["TRANSPORT"]
     COMPILES = transport not in ("shared memory", "MPI", "a local copy")
-    for function in CHECKS:
-        function()
-    print(f"rank {RANK} passed {len(CHECKS)} checks over {transport}.")
+    check.run(RANK)
     dist.destroy_process_group()

@@ -228,6 +228,21 @@ def a_subgroup_averages_among_its_members():
     assert ddp.sync_gradients(jnp.float32(RANK)) == SIZE - 1.5
 
 
+@check
+def every_kind_of_float_leaf_is_averaged():
+    ddp, mean = DDP(make_params(0)), (SIZE - 1) / 2
+
+    def tree():
+        return {"float": float(RANK), "ref": jax.new_ref(jnp.float32(RANK)), "count": RANK}
+
+    found = ddp.sync_gradients(tree())
+    assert (found["float"], found["ref"][...], found["count"]) == (mean, mean, RANK)
+    with ddp.no_sync():
+        ddp.sync_gradients(tree())
+    found = ddp.sync_gradients(tree())
+    assert found["float"] == found["ref"] == 2 * mean
+
+
 if __name__ == "__main__":
     world = dist.init_process_group(os.environ.get("BACKEND"), timeout=90)
     RANK, SIZE = world.rank(), world.size()

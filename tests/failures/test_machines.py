@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import rsdist.compat as dist
-from tests.compat.test_conformance import assert_all_passed, suite
+from tests.compat.reference import pickled_reductions
 from tests.examples.test_jax_examples import (  # noqa: F401
     DIGITS,
     EPOCHS,
@@ -54,7 +54,10 @@ def on_both(machines, *program, launcher="rsdist", each=2, **settings):
 
 @slow
 def test_conformance(machines, tmp_path):
-    assert_all_passed(on_both(machines, *suite(tmp_path, "gloo", 4)), 4, TIERED)
+    (tmp_path / "reductions").write_bytes(pickled_reductions(4))
+    variables = {"BACKEND": "gloo", "TRANSPORT": TIERED, "FOLDER": tmp_path}
+    output = on_both(machines, "-m", "tests.compat.conformance", **variables)
+    assert output.count(" passed ") == output.count(" starts ") > 0, output
 
 
 @slow

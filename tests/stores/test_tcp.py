@@ -283,3 +283,20 @@ def test_a_master_counts_the_other_librarys_clients(torch_serves):
         client = connect("127.0.0.1", port, 2, False, timeout)
         client.set("k", bytes(range(256)) * 2**15)
         assert master.result(60).get("k") == bytes(range(256)) * 2**15
+
+
+def test_unfinished_requests_count_towards_the_limit(master, monkeypatch):
+    monkeypatch.setattr(service, "MAX_STORE_BYTES", 3 << 20)
+    unfinished = HELLO + struct.pack("<Bq2sq", Query.SET, 2, b"/k", 2 << 20) + bytes(1 << 20)
+    with contextlib.ExitStack() as stack:
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        for _ in range(20):
+            with contextlib.suppress(ConnectionError):
+                stack.enter_context(raw(master, unfinished))
+        assert master.num_keys() >= 0 and tracemalloc.get_traced_memory()[1] < 8 << 20
+    deadline = time.monotonic() + 30
+    while len(master._server._clients) > 1 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    master.set("after", bytes(1 << 20))
+    assert len(master.get("after")) == 1 << 20

@@ -262,3 +262,25 @@ def a_rank_that_stops_calling_is_named():
     with pytest.raises(rsdist.DistTimeoutError):
         dist.all_reduce(torch.ones(1).cpu(), group=hasty)
     dist.destroy_process_group(hasty)
+
+
+@check
+def expanded_outputs_get_the_result():
+    rank, size = place()
+    for async_op in (False, True):
+        for collective, expected in [
+            (dist.all_reduce, sum(range(size + 1))),
+            (lambda x, async_op: dist.broadcast(x, 0, async_op=async_op), 1),
+        ]:
+            if work := collective(x := torch.tensor([rank + 1.0]).expand(2), async_op=async_op):
+                work.wait()
+            assert x.tolist() == [expected] * 2
+    if rank == 0:
+        dist.send(torch.tensor([7.0, 7.0]), 1)
+        dist.broadcast(torch.tensor([1.0, 2.0]), 0)
+        return
+    if rank == 1:
+        dist.recv(x, 0)
+        assert x.tolist() == [7, 7]
+    with pytest.raises(ValueError, match="expanded tensor"):
+        dist.broadcast(x, 0)

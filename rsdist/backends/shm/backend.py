@@ -10,16 +10,18 @@ from rsdist.backends import metadata
 from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import Buffer, Out, copy, empty
 from rsdist.backends.call import Call, mismatch
+from rsdist.backends.messenger import Listener, Messenger
 from rsdist.backends.shm import core
 from rsdist.backends.shm.discovery import Machines
-from rsdist.backends.shm.eager_queue import Letterbox
+from rsdist.backends.shm.eager_queue import EagerQueue
+from rsdist.backends.shm.messenger import EagerMessenger
 from rsdist.backends.shm.reductions import find_kernel
 from rsdist.backends.shm.segment import Segment
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
 
-# A details travels as a record of this size: its length, and its text if that fits.
+# A handshake's details travel as a record of this size: their length, and their text if it fits.
 _RECORD, _LENGTH = 512, 8
 
 
@@ -31,7 +33,7 @@ def _record(details: Any) -> bytes:
 
 @functools.lru_cache(256)
 def _read_records(records: bytes) -> tuple[list[int], tuple[Any, ...] | None]:
-    """The length of each details, and the everyone unless one did not fit."""
+    """The length of each rank's details, and those details unless some did not fit."""
     starts = range(_LENGTH, len(records), _RECORD)
     lengths = [int.from_bytes(records[start - _LENGTH : start]) for start in starts]
     if max(lengths) > _RECORD - _LENGTH:
@@ -54,7 +56,7 @@ class ShmBackend(BaseBackend):
     """
 
     transport = "shared memory"
-    lets_go = True
+    releases_buffers = True
 
     def __init__(self, peers: Peers, machines: Machines) -> None:
         super().__init__(peers)
@@ -72,7 +74,7 @@ class ShmBackend(BaseBackend):
         self._nothing = (None,) * size
         self._records = empty(size * _RECORD)
         self._each_record = list(self._records.reshape(size, _RECORD))
-        self.letterbox = Letterbox(peers.rank, here, segment, oversubscribed)
+        self.eager_queue = EagerQueue(peers.rank, here, segment, oversubscribed)
 
     def handshake(self, call: Call, details: Any = None) -> tuple[Any, ...]:
         if details is None:
@@ -108,7 +110,7 @@ class ShmBackend(BaseBackend):
         collective, endpoint, on_stall = core.all_reduce, self._endpoint, self._on_stall
 
         def all_reduce(array: np.ndarray) -> None:
-            """`_run`, without the lookups that would be a fifth of a small call."""
+            """`_run`, with the lookups done in advance."""
             self._call = call
             if not collective(endpoint, on_stall, fingerprint + peers.calls, array, array, kernel):
                 raise mismatch(peers, call)
@@ -154,6 +156,9 @@ class ShmBackend(BaseBackend):
         self._run(core.all_to_all, call, pieces, results, max(map(max, sizes)))
         return results
 
+    def messenger(self, listener: Listener) -> Messenger:
+        return EagerMessenger(self, listener, self.eager_queue)
+
     def send(self, source: Buffer, dst: int) -> None:
         core.choose_partner(self._sender, 2 * dst + 1)
         core.all_gather(self._sender, self._watching("send"), 0, source, (None, None), source.size)
@@ -173,7 +178,7 @@ class ShmBackend(BaseBackend):
 
     def _on_stall(self, member: int, first: int) -> None:
         if first:
-            self._deadline = Deadline(self.peers, self._call.name)
+            self._deadline = Deadline(self.peers, self._call.name, timeout=self._call.timeout)
         self._deadline.check([self._here[member]])
 
     def _watching(self, what: str) -> Callable[[int, int], None]:

@@ -64,7 +64,7 @@ class XlaBackend(BaseBackend):
     def all_reduce_among(
         self, ranks: Sequence[int], call: Call, source: Buffer, op: ReduceOp, out: Out
     ) -> Buffer:
-        """For some ranks only, which have met."""
+        """For some ranks only, which have shaken hands."""
         if not source.size:
             self.enter(call)
             return source
@@ -88,7 +88,7 @@ class XlaBackend(BaseBackend):
     def broadcast_among(
         self, ranks: Sequence[int], call: Call, source: Buffer, size: int, root: int, out: Out
     ) -> Buffer:
-        """For some ranks only, which have met."""
+        """For some ranks only, which have shaken hands."""
         if not size:
             self.enter(call)
             return NOTHING

@@ -14,6 +14,7 @@ from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
 from rsdist.control.worker import Worker
 from rsdist.errors import BackendUnavailableError
+from rsdist.stores import forking
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class Coordination:
             lease = self._take_lease(None)
         # Held as a bare descriptor, the lease lasts until `close` or the process's very end.
         self._lease = lease.detach()
+        forking.holders.add(self)
         self.client = self.attempt(
             lambda: _jax_private.connect_to_coordinator(self.address, peers.rank)
         )
@@ -64,11 +66,17 @@ class Coordination:
             # Saying goodbye to a coordinator that is out of reach would abort this process.
             leak(self.client)
             return
+        forking.holders.discard(self)
         self.client.shutdown()
         if watcher is None:
             socket.close(self._lease)
         else:
             weakref.finalize(watcher, socket.close, self._lease).atexit = False
+
+    def after_fork(self) -> None:
+        """The coordinator must not outlive the rank for the sake of its child."""
+        forking.holders.discard(self)
+        socket.close(self._lease)
 
     def _take_lease(self, announcement: Any) -> socket.socket:
         host, self.address, port = self._peers.exchange(

@@ -41,7 +41,11 @@ class DeviceBackend(XlaBackend):
         self.transport = "NCCL" if platform == "gpu" else f"XLA on {platform}"
 
     def enter(self, call: Call) -> None:
-        """Meets before every program, since a rank may have used its device after the last time."""
+        """Shakes hands before every program, and agrees on its turn in a second round.
+
+        One round would not be safe. A proposed turn holds up all later programs on the device, so
+        a rank may propose only once the others have come: one of them might first need a send.
+        """
         self.handshake(call)
 
     def _launching(

@@ -7,7 +7,8 @@ import jax
 
 from rsdist.backends.xla import gpus
 from rsdist.control import address as addresses
-from rsdist.control.deadline import logger, name_ranks
+from rsdist.control.blame import name_ranks
+from rsdist.control.deadline import logger
 from rsdist.control.peers import Peers
 
 NCCL_HOST = "NCCL_HOSTID"

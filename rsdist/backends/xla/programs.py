@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rsdist import _jax_private, collectives
 from rsdist.backends.buffers import Buffer
+from rsdist.backends.jax_settings import own_settings
 from rsdist.backends.xla.buffer_pool import BufferPool, worth_keeping
 
 _AXIS = "rank"
@@ -48,14 +49,14 @@ class Program:
     ) -> None:
         mesh, spec = Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS)
         self._own, self._sharding = own, NamedSharding(mesh, spec)
-        self._tag = _tag(group, mesh, own)
 
         def collective(_tag: jax.Array, shard: jax.Array, *_reused: jax.Array) -> jax.Array:
             return getattr(collectives, recipe.function)(shard, _AXIS, **dict(recipe.keywords))
 
         collective.__name__ = recipe.function
 
-        with jax.enable_x64(), _jax_private.without_source_locations():
+        with own_settings(), _jax_private.without_source_locations():
+            self._tag = _tag(group, mesh, own)
             mapped = jax.shard_map(
                 collective, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
             )
@@ -73,7 +74,7 @@ class Program:
             self._compiled = traced.lower().compile()
 
     def run_on_device(self, shard: Buffer) -> jax.Array:
-        with jax.enable_x64():
+        with own_settings():
             if isinstance(shard, jax.Array):
                 shard = jax.device_put(shard, self._own)
             result = self._compiled(self._tag, self._place(shard))
@@ -81,8 +82,9 @@ class Program:
 
     def run_on_host(self, shard: np.ndarray, pool: BufferPool) -> np.ndarray:
         if self._allocate is None:
-            return np.asarray(self.run_on_device(shard))
-        with jax.enable_x64():
+            with own_settings():
+                return np.asarray(self.run_on_device(shard))
+        with own_settings():
             operand, reused = self._place(shard), pool.take(self)
             if reused is None:
                 reused = self._allocate()

@@ -34,7 +34,7 @@ def run(benchmark: Benchmark) -> dict[str, Any]:
         return {
             "ranks": n,
             "backend": world.backend.value,
-            "transport": in_xla or world._comm.backend.transport,
+            "transport": in_xla or world.__rsdist_group__.communicator().backend.transport,
             "mode": benchmark.mode,
             "dtype": benchmark.dtype,
             "results": [

@@ -1,5 +1,20 @@
-"""Data-parallel training of torch modules, JAX models and plain objects."""
+"""`DistributedDataParallel`, joined to its implementation for torch modules."""
 
-from rsdist.compat.ddp.base import DistributedDataParallel, wrap_simple
+from typing import Any
 
-__all__ = ["DistributedDataParallel", "wrap_simple"]
+from rsdist.ddp import wrapper
+from rsdist.ddp.wrapper import DistributedDataParallel
+
+
+def wrap_simple(module: Any, device_ids: Any = None) -> DistributedDataParallel:
+    """`DistributedDataParallel` on the default group, with the default settings."""
+    return DistributedDataParallel(module, device_ids)
+
+
+def _torch_class() -> type:
+    from rsdist.torch.ddp import TorchDDP
+
+    return TorchDDP
+
+
+wrapper.load_torch_class = _torch_class

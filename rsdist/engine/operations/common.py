@@ -48,11 +48,12 @@ def buckets(signature: Signature, large: int = LARGE_ARRAY, limit: int = BUCKET)
     return found
 
 
-def checked_rank(comm: Communicator, rank: Any, what: str) -> int:
+def checked_rank(size: int, rank: Any, what: str) -> int:
+    """`rank` as one of a group's `size` ranks. `what` names the argument."""
     if not isinstance(rank, _INTEGERS):
         raise TypeError(f"{what} must be a rank, which is an int, not {rank!r}.")
-    if not 0 <= rank < comm.size:
-        raise ValueError(f"{what} is {rank}, and the group's ranks are 0 to {comm.size - 1}.")
+    if not 0 <= rank < size:
+        raise ValueError(f"{what} is {rank}, and the group's ranks are 0 to {size - 1}.")
     return operator.index(rank)
 
 

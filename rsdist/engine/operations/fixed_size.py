@@ -1,4 +1,4 @@
-"""barrier, broadcast, and the operations that treat one array as a row of pieces."""
+"""Fixed-size collectives: barrier, broadcast, and those that cut or join one array."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, Buffer, empty, join, recast, split
-from rsdist.backends.call import mismatch
+from rsdist.backends.call import Call, mismatch
 from rsdist.engine.communicator import Communicator
 from rsdist.engine.operands import Shape
 from rsdist.engine.operations.common import (
@@ -25,12 +25,10 @@ from rsdist.engine.packed_tree import PackedTree, byte_sizes, describe
 
 
 def barrier(comm: Communicator, async_op: bool, timeout: float | None = None) -> Any:
+    call = Call("barrier", timeout=timeout) if timeout else call_for("barrier")
+
     def task(backend: BaseBackend) -> None:
-        usual, comm.peers.timeout = comm.peers.timeout, timeout or comm.peers.timeout
-        try:
-            backend.handshake(call_for("barrier"))
-        finally:
-            comm.peers.timeout = usual
+        backend.handshake(call)
 
     return comm.run("barrier", task, async_op)
 
@@ -38,24 +36,24 @@ def barrier(comm: Communicator, async_op: bool, timeout: float | None = None) ->
 def broadcast(
     comm: Communicator, tensor: Any, root: Any, async_op: bool, bucket_bytes: int | None = None
 ) -> Any:
-    root, packed_tree = (
-        checked_rank(comm, root, "broadcast: the root"),
+    root, arrays = (
+        checked_rank(comm.size, root, "broadcast: the root"),
         PackedTree(tensor, "broadcast: tensor"),
     )
     settings = [f"root={comm.peers.members[root]}"]
     if bucket_bytes is None:
-        groups = buckets(packed_tree.signature)
+        groups = buckets(arrays.signature)
     else:
-        groups = buckets(packed_tree.signature, bucket_bytes, bucket_bytes)
+        groups = buckets(arrays.signature, bucket_bytes, bucket_bytes)
         settings.append(f"buffer_size={bucket_bytes}")
-    call = call_for("broadcast", packed_tree.signature, *settings)
+    call = call_for("broadcast", arrays.signature, *settings)
 
     def task(backend: BaseBackend) -> Any:
         if not groups:
             backend.handshake(call)
         results = {}
         for bucket in groups:
-            leaves = [packed_tree.leaves[index] for index in bucket]
+            leaves = [arrays.leaves[index] for index in bucket]
             sizes, dtype = [leaf.size for leaf in leaves], leaves[0].dtype
             length = sum(sizes) * dtype.itemsize
             if root == comm.rank:
@@ -70,9 +68,7 @@ def broadcast(
                 for index, leaf, flat in zip(bucket, leaves, flats, strict=True):
                     results[index] = leaf.write(flat)
         return (
-            tensor
-            if root == comm.rank
-            else packed_tree.rebuild([results[i] for i in sorted(results)])
+            tensor if root == comm.rank else arrays.rebuild([results[i] for i in sorted(results)])
         )
 
     return comm.run("broadcast", task, async_op)
@@ -88,8 +84,8 @@ def all_gather_single(comm: Communicator, output: Any, input: Any, async_op: boo
 
     def task(backend: BaseBackend) -> Any:
         mine = source.pack(backend.platform)
-        landing = _Landing(backend, source, target, [byte_sizes(source.signature)] * count)
-        return landing.finish(backend.all_gather(call, mine, landing.sizes, landing.outs), shapes)
+        joined = _Concatenation(backend, source, target, [byte_sizes(source.signature)] * count)
+        return joined.finish(backend.all_gather(call, mine, joined.sizes, joined.outs), shapes)
 
     return comm.run(what, task, async_op)
 
@@ -117,10 +113,10 @@ def all_to_all_single(
         if any(wish not in (None, column) for wish, column in zip(wishes, arriving, strict=True)):
             raise mismatch(comm.peers, call, f" sends {sent} rows and expects {expected or 'any'}")
         lengths = [[count * width for width in widths] for count in arriving[me]]
-        landing = _Landing(backend, source, target, lengths, in_place=False)
+        joined = _Concatenation(backend, source, target, lengths, in_place=False)
         sizes = [[count * sum(widths) for count in row] for row in rows]
         shapes = [(sum(arriving[me]), *leaf.shape[1:]) for leaf in source.leaves]
-        return landing.finish(backend.all_to_all(call, pieces, sizes, landing.outs), shapes)
+        return joined.finish(backend.all_to_all(call, pieces, sizes, joined.outs), shapes)
 
     return comm.run(what, task, async_op)
 
@@ -138,7 +134,7 @@ def _cut(
     return [join(parts) for parts in zip(*cut, strict=True)]
 
 
-class _Landing:
+class _Concatenation:
     """Joins what arrives from each rank, which is `lengths[r][i]` bytes of array i from rank r.
 
     A single array on the host is filled directly. `in_place` allows it to overlap the input.
@@ -179,18 +175,16 @@ def _overlaps(memory: np.ndarray, source: PackedTree) -> bool:
     return source.storage is not None and np.may_share_memory(memory, source.storage)
 
 
-def _rows(comm: Communicator, packed_tree: PackedTree | None, given: Any, what: str) -> Any:
+def _rows(comm: Communicator, arrays: PackedTree | None, given: Any, what: str) -> Any:
     """How many rows go to, or come from, each rank; None if neither argument says."""
     rows = None if given is None or not len(given) else tuple(map(int, given))
     if rows and (len(rows) != comm.size or min(rows) < 0):
         raise ValueError(f"{what}_split_sizes must be {comm.size} counts of rows, not {rows}.")
-    if packed_tree is None:
+    if arrays is None:
         return rows
-    lengths = {leaf.shape[0] if leaf.shape else None for leaf in packed_tree.leaves}
+    lengths = {leaf.shape[0] if leaf.shape else None for leaf in arrays.leaves}
     if len(lengths) != 1 or (length := lengths.pop()) is None:
-        raise ValueError(
-            f"{what} {describe(packed_tree.signature)} needs a first axis of one length."
-        )
+        raise ValueError(f"{what} {describe(arrays.signature)} needs a first axis of one length.")
     rows = rows or (length // comm.size,) * comm.size
     if sum(rows) != length:
         raise ValueError(

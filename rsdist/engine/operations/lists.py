@@ -17,21 +17,21 @@ from rsdist.engine.work import Work
 def all_reduce(comm: Communicator, tensors: list[Any], op: Any) -> Work:
     if len(tensors) == 1:
         return reducing.all_reduce(comm, tensors, op, async_op=True)
-    packed_tree = _alike(tensors, "allreduce")
-    op, dtype = reducing.checked_op(op, packed_tree, "allreduce"), packed_tree.leaves[0].dtype
+    arrays = _alike(tensors, "allreduce")
+    op, dtype = reducing.checked_op(op, arrays, "allreduce"), arrays.leaves[0].dtype
     call, wide = (
-        call_for("allreduce", packed_tree.signature, f"op={op.name}"),
+        call_for("allreduce", arrays.signature, f"op={op.name}"),
         kernels.accumulator(dtype),
     )
 
     def task(backend: BaseBackend) -> list[Any]:
-        total = np.empty(packed_tree.leaves[0].size, wide)
+        total = np.empty(arrays.leaves[0].size, wide)
         with np.errstate(all="ignore"):
             kernels.kernel(wide, op)(
-                [leaf.read(None).astype(wide) for leaf in packed_tree.leaves], total
+                [leaf.read(None).astype(wide) for leaf in arrays.leaves], total
             )
             fallbacks.reduce(backend, call, total, op, None, total)
-            return _write_all(packed_tree, total.astype(dtype))
+            return _write_all(arrays, total.astype(dtype))
 
     return comm.run("allreduce", task, async_op=True)
 
@@ -41,30 +41,31 @@ def broadcast(comm: Communicator, tensors: list[Any], root: int, index: int) -> 
         raise ValueError(f"broadcast: rootTensor is {index}, and the list has {len(tensors)}.")
     if len(tensors) == 1:
         return fixed_size.broadcast(comm, tensors, root, async_op=True)
-    packed_tree, root = (
+    arrays, root = (
         _alike(tensors, "broadcast"),
-        checked_rank(comm, root, "broadcast: rootRank"),
+        checked_rank(comm.size, root, "broadcast: rootRank"),
     )
     settings = f"root={comm.peers.members[root]}", f"rootTensor={index}"
-    call, leaf = call_for("broadcast", packed_tree.signature, *settings), packed_tree.leaves[index]
+    call, leaf = call_for("broadcast", arrays.signature, *settings), arrays.leaves[index]
 
     def task(backend: BaseBackend) -> list[Any]:
         source = recast(leaf.read(backend.platform), BYTE) if root == comm.rank else None
         arrived = backend.broadcast(call, source, leaf.size * leaf.dtype.itemsize, root, None)
-        return _write_all(packed_tree, recast(arrived, leaf.dtype))
+        return _write_all(arrays, recast(arrived, leaf.dtype))
 
     return comm.run("broadcast", task, async_op=True)
 
 
 def _alike(tensors: list[Any], what: str) -> PackedTree:
-    packed_tree = PackedTree(tensors, f"{what}: tensors")
-    if len({(leaf.dtype, leaf.shape) for leaf in packed_tree.leaves}) != 1:
+    arrays = PackedTree(tensors, f"{what}: tensors")
+    if len({(leaf.dtype, leaf.shape) for leaf in arrays.leaves}) != 1:
         raise ValueError(
-            f"{what} takes a list of arrays of one dtype and shape, not {describe(packed_tree.signature)}. "
+            f"{what} takes a list of arrays of one dtype and shape, not "
+            f"{describe(arrays.signature)}. "
             "To treat each on its own, use the module's all_reduce or broadcast."
         )
-    return packed_tree
+    return arrays
 
 
-def _write_all(packed_tree: PackedTree, flat: Buffer) -> list[Any]:
-    return packed_tree.rebuild([leaf.write(flat.copy()) for leaf in packed_tree.leaves])
+def _write_all(arrays: PackedTree, flat: Buffer) -> list[Any]:
+    return arrays.rebuild([leaf.write(flat.copy()) for leaf in arrays.leaves])

@@ -7,11 +7,10 @@ from rsdist.engine.communicator import Communicator
 from rsdist.engine.operations.common import checked_rank, optional
 from rsdist.engine.packed_tree import DensePackedTree, PackedTree
 from rsdist.engine.transfer import Transfer
-from rsdist.errors import DistError
 
 
 def send(comm: Communicator, tensor: Any, dst: Any, tag: int, async_op: bool) -> Any:
-    if (dst := checked_rank(comm, dst, "send: dst")) == comm.rank and not async_op:
+    if (dst := checked_rank(comm.size, dst, "send: dst")) == comm.rank and not async_op:
         raise ValueError("A blocking send to the sender itself would never end. Use isend.")
     work = comm.matcher.send(
         _dense(comm, tensor) or PackedTree(tensor, "send: tensor"), dst, operator.index(tag)
@@ -20,24 +19,19 @@ def send(comm: Communicator, tensor: Any, dst: Any, tag: int, async_op: bool) ->
 
 
 def recv(comm: Communicator, tensor: Any, src: Any, tag: int, async_op: bool) -> Any:
-    src = None if src is None else checked_rank(comm, src, "recv: src")
-    packed_tree, tag = _dense(comm, tensor), operator.index(tag)
-    if packed_tree and not async_op and comm.matcher.receive_at_once(packed_tree, src, tag):
+    src = None if src is None else checked_rank(comm.size, src, "recv: src")
+    dense, tag = _dense(comm, tensor), operator.index(tag)
+    if dense and not async_op and comm.matcher.receive_at_once(dense, src, tag):
         return tensor
-    work = comm.matcher.recv(packed_tree or optional(tensor, "recv: tensor"), src, tag)
+    work = comm.matcher.recv(dense or optional(tensor, "recv: tensor"), src, tag)
     return work if async_op else _await(comm, work)
 
 
 def _dense(comm: Communicator, tensor: Any) -> PackedTree | None:
-    return DensePackedTree.of(tensor) if comm.backend.lets_go else None
+    return DensePackedTree.of(tensor) if comm.backend.releases_buffers else None
 
 
 def _await(comm: Communicator, transfer: Transfer) -> Any:
-    try:
+    # Left open by an interrupt, it would take the message that is meant for a later call.
+    with comm.peers.abandoning(transfer.what):
         return transfer.result()
-    except DistError:
-        raise
-    except BaseException as error:
-        # Left open, it would take the message that is meant for a later call.
-        comm.peers.abandon(transfer.what, error)
-        raise

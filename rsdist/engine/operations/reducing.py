@@ -29,10 +29,12 @@ _ndarray = np.ndarray
 
 
 def all_reduce(comm: Communicator, tensor: Any, op: Any, async_op: bool) -> Any:
-    """A repeated blocking call on one dense host array finds its checks done and its views made."""
+    """A repeated blocking call on one dense host array reuses the checks of the first."""
     if async_op:
         return _reduce(comm, tensor, op, None, async_op)
-    array = tensor if type(tensor) is _ndarray else tensor_view(tensor, comm.backend.lets_go)
+    array = (
+        tensor if type(tensor) is _ndarray else tensor_view(tensor, comm.backend.releases_buffers)
+    )
     if array is None or not array.flags.carray:
         return _reduce(comm, tensor, op, None, async_op)
     prepared = comm.prepared.get(key := (array.dtype, array.shape, op)) or _prepare(
@@ -40,12 +42,12 @@ def all_reduce(comm: Communicator, tensor: Any, op: Any, async_op: bool) -> Any:
     )
     if prepared is None:
         return _reduce(comm, tensor, op, None, async_op)
-    comm.run_now("all_reduce", prepared, array)
+    comm.run_now("all_reduce", prepared, array, tensor)
     return tensor
 
 
 def reduce(comm: Communicator, tensor: Any, root: Any, op: Any, async_op: bool) -> Any:
-    return _reduce(comm, tensor, op, checked_rank(comm, root, "reduce: the root"), async_op)
+    return _reduce(comm, tensor, op, checked_rank(comm.size, root, "reduce: the root"), async_op)
 
 
 def reduce_scatter(comm: Communicator, output: Any, inputs: Any, op: Any, async_op: bool) -> Any:
@@ -100,13 +102,13 @@ def reduce_scatter_single(
 def _prepare(
     comm: Communicator, key: Any, array: np.ndarray, op: Any
 ) -> Callable[[Any], Any] | None:
-    packed_tree = PackedTree(array, "all_reduce: tensor")
-    op = checked_op(op, packed_tree, "all_reduce")
+    arrays = PackedTree(array, "all_reduce: tensor")
+    op = checked_op(op, arrays, "all_reduce")
     if not array.dtype.isnative or not comm.backend.reduces(array.dtype, op):
         return None
     if len(comm.prepared) == _PREPARED_KEPT:
         comm.prepared.clear()
-    call = call_for("all_reduce", packed_tree.signature, f"op={op.name}")
+    call = call_for("all_reduce", arrays.signature, f"op={op.name}")
     comm.prepared[key] = prepared = comm.backend.in_place_all_reduce(
         call, array.dtype, array.shape, op
     )
@@ -115,14 +117,14 @@ def _prepare(
 
 def _reduce(comm: Communicator, tensor: Any, op: Any, root: int | None, async_op: bool) -> Any:
     what = "all_reduce" if root is None else "reduce"
-    packed_tree = PackedTree(tensor, f"{what}: tensor")
-    op, leaves = checked_op(op, packed_tree, what), packed_tree.leaves
+    arrays = PackedTree(tensor, f"{what}: tensor")
+    op, leaves = checked_op(op, arrays, what), arrays.leaves
     rooted = [] if root is None else [f"root={comm.peers.members[root]}"]
-    call = call_for(what, packed_tree.signature, f"op={op.name}", *rooted)
+    call = call_for(what, arrays.signature, f"op={op.name}", *rooted)
     keeps = root in (None, comm.rank)
 
     def task(backend: BaseBackend) -> Any:
-        groups = _buckets_or_meeting(backend, call, packed_tree.signature)
+        groups = _buckets_or_handshake(backend, call, arrays.signature)
         flats = [leaf.read(backend.platform) for leaf in leaves]
         # Tied weights must not be reduced in place, which would do it twice.
         in_place = keeps and (len(groups) == 1 or not overlap(flats))
@@ -133,7 +135,7 @@ def _reduce(comm: Communicator, tensor: Any, op: Any, root: int | None, async_op
             _spread(
                 fallbacks.reduce(backend, call, join(parts), op, root, out), parts, bucket, totals
             )
-        return _results(packed_tree, packed_tree, totals, []) if keeps else tensor
+        return _results(arrays, arrays, totals, []) if keeps else tensor
 
     return comm.run(what, task, async_op)
 
@@ -148,7 +150,7 @@ def _scatter_sums(
 ) -> list[Buffer]:
     """`flats[r][i]` is this rank's part of array i for rank r."""
     totals: list[Buffer] = [None] * len(signature)
-    for bucket in _buckets_or_meeting(backend, call, signature):
+    for bucket in _buckets_or_handshake(backend, call, signature):
         pieces = [[row[index] for index in bucket] for row in flats]
         out = target.leaves[0].storage if target and len(signature) == 1 else None
         total = fallbacks.reduce_scatter(backend, call, [join(piece) for piece in pieces], op, out)
@@ -156,7 +158,9 @@ def _scatter_sums(
     return totals
 
 
-def _buckets_or_meeting(backend: BaseBackend, call: Call, signature: Signature) -> list[list[int]]:
+def _buckets_or_handshake(
+    backend: BaseBackend, call: Call, signature: Signature
+) -> list[list[int]]:
     if not signature:
         backend.handshake(call)
     return buckets(signature)
@@ -177,14 +181,14 @@ def _results(
     return model.rebuild([leaf.like(flat, shape) for leaf, flat, shape in parts])
 
 
-def checked_op(op: Any, packed_tree: PackedTree, what: str) -> ReduceOp:
+def checked_op(op: Any, arrays: PackedTree, what: str) -> ReduceOp:
     # torch's ReduceOp has the same names, on the object itself or on its `op`.
     op = op if type(op) is ReduceOp else ReduceOp(getattr(getattr(op, "op", op), "name", op))
-    if any(type(leaf) is KeyOperand for leaf in packed_tree.leaves):
+    if any(type(leaf) is KeyOperand for leaf in arrays.leaves):
         raise TypeError(
             f"{what} cannot reduce random keys. Move them with broadcast or all_gather."
         )
-    _check_dtypes(op, packed_tree.signature, what)
+    _check_dtypes(op, arrays.signature, what)
     return op
 
 

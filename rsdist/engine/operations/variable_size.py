@@ -1,4 +1,4 @@
-"""all_gather, gather, scatter and all_to_all: lists of arrays, whose shapes may differ.
+"""Variable-size collectives: all_gather, gather, scatter and all_to_all on lists of arrays.
 
 The ranks first tell each other what they send and what they expect, so all reach one verdict.
 """
@@ -51,7 +51,7 @@ def gather(
     comm: Communicator, tensor: Any, outputs: Any, root: Any, async_op: bool, what: str = "gather"
 ) -> Any:
     root, source = (
-        checked_rank(comm, root, f"{what}: the root"),
+        checked_rank(comm.size, root, f"{what}: the root"),
         PackedTree(tensor, f"{what}: tensor"),
     )
     is_root = comm.rank == root
@@ -75,7 +75,7 @@ def gather(
 def scatter(
     comm: Communicator, output: Any, inputs: Any, root: Any, async_op: bool, what: str = "scatter"
 ) -> Any:
-    root = checked_rank(comm, root, f"{what}: the root")
+    root = checked_rank(comm.size, root, f"{what}: the root")
     target = optional(output, f"{what}: tensor")
     sources: PackedTrees = [None] * comm.size
     outlines = None
@@ -132,8 +132,8 @@ def _route(
 @functools.lru_cache(256)
 def _agree_on_gathering(everyone: Any) -> tuple[Sequence[Signature], list[int]] | None:
     """Each rank's signature and bytes; None if some rank expects others."""
-    signatures, wishes = zip(*everyone, strict=True)
-    if not all(_fits(signatures, wish) for wish in wishes):
+    signatures, expected_by = zip(*everyone, strict=True)
+    if not all(_fits(signatures, expected) for expected in expected_by):
         return None
     return signatures, [_length(signature) for signature in signatures]
 
@@ -141,9 +141,9 @@ def _agree_on_gathering(everyone: Any) -> tuple[Sequence[Signature], list[int]] 
 @functools.lru_cache(256)
 def _agree_on_routes(everyone: Any) -> tuple[list[Any], list[list[int]], Sequence[Any]] | None:
     """What reaches each rank, the bytes between each pair, and the extras; None on a misfit."""
-    offers, wishes, extras = zip(*everyone, strict=True)
+    offers, expected_by, extras = zip(*everyone, strict=True)
     arriving = list(zip(*offers, strict=True))
-    if not all(map(_fits, arriving, wishes)):
+    if not all(map(_fits, arriving, expected_by)):
         return None
     return arriving, [[_length(signature) for signature in row] for row in offers], extras
 
@@ -159,9 +159,10 @@ def _signatures(packed_trees: PackedTrees) -> tuple[Signature | None, ...]:
     return tuple([packed_tree.signature if packed_tree else None for packed_tree in packed_trees])
 
 
-def _fits(signatures: Sequence[Signature], wishes: Sequence[Signature | None]) -> bool:
+def _fits(signatures: Sequence[Signature], expected_by: Sequence[Signature | None]) -> bool:
     return all(
-        wish in (None, signature) for signature, wish in zip(signatures, wishes, strict=True)
+        expected in (None, signature)
+        for signature, expected in zip(signatures, expected_by, strict=True)
     )
 
 

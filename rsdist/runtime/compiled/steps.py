@@ -1,4 +1,4 @@
-"""LaunchOrder the shared-memory path for compiled steps on and off."""
+"""Turns the shared-memory path for compiled steps on and off."""
 
 import contextlib
 import contextvars

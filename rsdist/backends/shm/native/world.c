@@ -26,9 +26,20 @@ static void free_ports(void) {
   world.ports = NULL;
 }
 
+/* A forked child shares the channels, and must not take the rank's part in them. */
+static void fail_in_child(void) {
+  strcpy(failure, "rsdist.DistError: this process is a fork of a rank, and cannot run its steps.");
+  failed = true;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, fail_in_child);
+}
+
 bool open_world(char *memory, int channels, int members, int first, int count,
                 bool oversubscribed) {
   pthread_mutex_lock(&lock);
+  free_ports();
   world.channels = channels, world.members = members, world.first = first, world.count = count;
   bool opened = (world.ports = calloc(channels * count, sizeof *world.ports));
   for (int i = 0; opened && i < channels * count; i++) {

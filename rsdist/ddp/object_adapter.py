@@ -1,29 +1,40 @@
-"""The wrapper for any object whose parameters keep `.data` and `.grad`."""
+"""The adapter for any object whose parameters keep `.data` and `.grad`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from rsdist.compat.ddp import agreement
-from rsdist.compat.ddp.explicit import ExplicitDDP
+from rsdist.ddp import agreement
+from rsdist.ddp.placement import Placement, map_arrays
+from rsdist.ddp.reducer import Reducer
 from rsdist.engine import operands
 
 
-class ObjectDDP(ExplicitDDP):
+class ObjectAdapter:
     """It also uses `named_parameters`, `buffers`, `named_buffers`, `train` and `eval`, if there."""
 
-    def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        return ((f"module.{name}", item) for name, item in self._named("parameters").items())
+    def __init__(self, module: Any, reducer: Reducer, placement: Placement) -> None:
+        self.module, self._reducer, self._placement = module, reducer, placement
+        self._copy_from_first_rank()
 
-    def sync_gradients(self, grads: Any = None) -> None:
+    def named_parameters(self) -> dict[str, Any]:
+        return self._named("parameters")
+
+    def place_batch(self, arguments: Any) -> Any:
+        if self._placement.whole is None:
+            return arguments
+        return map_arrays(self._placement.batch, arguments, lambda x: isinstance(x, jax.Array))
+
+    def sync_gradients(self, grads: Any, averaging: bool) -> None:
         if grads is not None:
             raise TypeError("This model keeps its gradients in `.grad`. Call sync_gradients().")
-        if not self.require_backward_grad_sync:
+        if not averaging:
             return
         trained = self._trained()
-        means = self._averager.mean(
+        means = self._reducer.mean(
             {name: item.grad for name, item in trained.items()},
             lambda name: _zeros_like(trained[name].data),
         )
@@ -49,14 +60,14 @@ class ObjectDDP(ExplicitDDP):
         if not (trained := self._trained()):
             raise ValueError("The model has no parameter to train, so there is nothing to average.")
         agreement.check_models(
-            self.process_group,
+            self._reducer.group,
             {name: item.data for name, item in parameters.items()},
             {name: _array_of(item) for name, item in buffers.items()},
             frozen=parameters.keys() - trained,
         )
         self._follow_first_rank([*parameters.values(), *buffers.values()])
 
-    def _set_mode(self, training: bool) -> None:
+    def set_mode(self, training: bool) -> None:
         if not training and hasattr(self.module, "eval"):
             self.module.eval()
         elif train := getattr(self.module, "train", None):
@@ -81,11 +92,11 @@ class ObjectDDP(ExplicitDDP):
         return {name: item for name, item in named.items() if getattr(item, "requires_grad", True)}
 
     def _buffers(self) -> dict[str, Any]:
-        return self._named("buffers") if self._settings.broadcast_buffers else {}
+        return self._named("buffers") if self._reducer.settings.broadcast_buffers else {}
 
     def _follow_first_rank(self, items: list[Any]) -> None:
         arrays = [_array_of(item) for item in items]
-        copies = self._placement.model(self._first_ranks(arrays))
+        copies = self._placement.model(self._reducer.of_first_rank(arrays))
         for item, array, copy in zip(items, arrays, copies, strict=True):
             if copy is not array:
                 item.data = copy

@@ -1,6 +1,7 @@
 """Where a model's JAX arrays, and its batches, lie among this process's devices."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,14 +42,26 @@ class Placement:
 
     def batch(self, arrays: list[Any]) -> list[Any]:
         """Splits the arrays that are as long as the first, if that divides among the devices."""
-        if self.whole is None:
-            return arrays
         rows = batch_length(arrays)
         divides = self.by_rows is not None and rows and rows % self._count == 0
         return [
             jax.device_put(x, self.by_rows if divides and x.shape[:1] == (rows,) else self.whole)
             for x in arrays
         ]
+
+
+def map_arrays(
+    change: Callable[[list[Any]], list[Any]],
+    tree: Any,
+    chosen: Callable[[Any], bool],
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Any:
+    """Passes the chosen leaves through `change`, all in one call."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    changed = iter(change([leaf for leaf in leaves if chosen(leaf)]))
+    return jax.tree.unflatten(
+        structure, [next(changed) if chosen(leaf) else leaf for leaf in leaves]
+    )
 
 
 def batch_length(arrays: list[Any]) -> int | None:

@@ -1,19 +1,19 @@
-"""The wrapper for immutable models: Equinox modules, and pytrees of parameters."""
+"""Immutable models: Equinox modules, and pytrees of parameters."""
 
 import enum
 import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rsdist.compat.ddp import agreement
-from rsdist.compat.ddp.jax_models import JaxDDP, dotted, is_inexact
-from rsdist.compat.ddp.placement import is_array
+from rsdist.ddp import agreement
+from rsdist.ddp.placement import Placement, is_array
+from rsdist.ddp.reducer import Reducer
 from rsdist.training.leaves import named_leaves
 
 _OUTDATED = (
@@ -29,8 +29,12 @@ class Role(enum.Enum):
     """Random keys, and whatever is no array."""
 
 
-class PytreeDDP(JaxDDP):
+class PytreeModel:
     """Float arrays are parameters, unless they are batch statistics. Other arrays are buffers."""
+
+    def __init__(self, module: Any, reducer: Reducer, placement: Placement) -> None:
+        self.module, self._reducer, self._placement = module, reducer, placement
+        self._copy_from_first_rank()
 
     @property
     def module(self) -> Any:
@@ -41,15 +45,17 @@ class PytreeDDP(JaxDDP):
     def module(self, model: Any) -> None:
         self._module, self._copy_is_unread = model, False
 
-    def sync_gradients(self, grads: Any = None) -> Any:
-        if self._copy_is_unread and grads is not None:
+    def warn_if_outdated(self) -> None:
+        if self._copy_is_unread:
             self._copy_is_unread = False
-            warnings.warn(f"These gradients are of {_OUTDATED}", stacklevel=2)
-        return super().sync_gradients(grads)
+            warnings.warn(f"These gradients are of {_OUTDATED}", stacklevel=4)
 
-    def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        found = jax.tree.leaves_with_path(self._gradient_template())
-        return ((f"module.{dotted(path)}".rstrip("."), array) for path, array in found)
+    def named_parameters(self) -> dict[str, Any]:
+        found = jax.tree.leaves_with_path(self.gradient_template())
+        return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in found}
+
+    def is_stateful(self, value: Any) -> bool:
+        return False
 
     def _copy_from_first_rank(self) -> None:
         given = self.module = _with_arrays(self.module)
@@ -60,24 +66,24 @@ class PytreeDDP(JaxDDP):
                 "torch, Flax NNX or Equinox module, a pytree of JAX or NumPy float arrays (of a "
                 "Linen module, its variables), or an object with forward and parameters()."
             )
-        buffers = _only(given, Role.BUFFER) if self._settings.broadcast_buffers else None
+        buffers = _only(given, Role.BUFFER) if self._reducer.settings.broadcast_buffers else None
         agreement.check_models(
-            self.process_group, parameters, dict(named_leaves(buffers, "module"))
+            self._reducer.group, parameters, dict(named_leaves(buffers, "module"))
         )
         # Any later sight of this array shows that the caller kept the model from before wrapping.
         witness = self._differing(list(parameters.values()))
         self._outdated = [] if witness is None else [weakref.ref(witness)]
         given = jax.tree.map(lambda leaf: jnp.copy(leaf) if leaf is witness else leaf, given)
         self.module = self._following_first_rank(given, _roles(given), Role.PARAMETER)
-        if self._settings.broadcast_buffers:
-            self._share_buffers()
+        if self._reducer.settings.broadcast_buffers:
+            self.share_buffers()
         self.module = self._placement.model(self.module)
         self._copy_is_unread = witness is not None
 
     def _differing(self, parameters: list[Any]) -> Any:
         """An immutable parameter on which the ranks differ, if there is one."""
         digests = [agreement.digest(x) if isinstance(x, jax.Array) else "" for x in parameters]
-        everyone = agreement.disagreement(self.process_group, digests) or [digests]
+        everyone = agreement.disagreement(self._reducer.group, digests) or [digests]
         columns = zip(parameters, *everyone, strict=True)
         found = [x for x, *column in columns if isinstance(x, jax.Array) and len(set(column)) > 1]
         return min(found, key=jnp.size, default=None)
@@ -85,16 +91,16 @@ class PytreeDDP(JaxDDP):
     def _following_first_rank(self, tree: Any, roles: list[Role], role: Role) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         chosen = [index for index, found in enumerate(roles) if found is role]
-        copies = self._first_ranks([leaves[index] for index in chosen])
+        copies = self._reducer.of_first_rank([leaves[index] for index in chosen])
         for index, copy in zip(chosen, copies, strict=True):
             leaves[index] = copy
         return jax.tree.unflatten(structure, leaves)
 
-    def _set_mode(self, training: bool) -> None:
+    def set_mode(self, training: bool) -> None:
         if equinox := sys.modules.get("equinox"):
             self.module = equinox.nn.inference_mode(self.module, value=not training)
 
-    def _checked_model(self, model: Any) -> Any:
+    def check_argument(self, model: Any) -> None:
         leaves = jax.tree.leaves(model)
         if len(leaves) != len(jax.tree.leaves(self.module)):
             raise TypeError(
@@ -103,9 +109,8 @@ class PytreeDDP(JaxDDP):
             )
         if any(leaf is outdated() for outdated in self._outdated for leaf in leaves):
             raise ValueError(f"This is {_OUTDATED}")
-        return model
 
-    def _differentiate(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    def differentiate(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         def local(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             def objective(parameters: Any) -> Any:
                 whole = jax.tree.map(
@@ -117,18 +122,18 @@ class PytreeDDP(JaxDDP):
 
         return local
 
-    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function, static_argnums=0)
 
-    def _share_buffers(self) -> None:
+    def share_buffers(self) -> None:
         self.module = self._following_first_rank(self.module, _roles(self.module), Role.BUFFER)
 
-    def _share_new_buffers(self, model: Any, aux: Any) -> Any:
+    def share_new_buffers(self, model: Any, aux: Any) -> Any:
         found = zip(_roles(aux), _statistics(jax.tree.structure(aux)), strict=True)
         roles = [role if is_statistic else Role.OWN for role, is_statistic in found]
         return self._following_first_rank(aux, roles, Role.BUFFER)
 
-    def _gradient_template(self) -> Any:
+    def gradient_template(self) -> Any:
         return _only(self.module, Role.PARAMETER)
 
 
@@ -149,7 +154,8 @@ def _roles(tree: Any) -> list[Role]:
 def _role(leaf: Any, is_statistic: bool) -> Role:
     if not is_array(leaf) or _is_key(leaf):
         return Role.OWN
-    return Role.PARAMETER if is_inexact(leaf) and not is_statistic else Role.BUFFER
+    is_inexact = jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
+    return Role.PARAMETER if is_inexact and not is_statistic else Role.BUFFER
 
 
 def _is_key(array: Any) -> bool:

@@ -6,17 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rsdist.backends.buffers import BYTE
-from rsdist.compat.process_group import ProcessGroup
-from rsdist.control.deadline import name_ranks
-from rsdist.engine import operands
-from rsdist.engine.operations import objects
+from rsdist.control.blame import listing, outvoted
+from rsdist.engine import Group, objects, operands
 from rsdist.errors import MismatchError
 
 Named = Mapping[str, Any]
 
 
 def check_models(
-    group: ProcessGroup, parameters: Named, buffers: Named, frozen: Collection[str] = ()
+    group: Group, parameters: Named, buffers: Named, frozen: Collection[str] = ()
 ) -> None:
     mine = [
         f"{'frozen ' * (name in frozen)}{role} {name}: {_describe(name, array)}"
@@ -25,18 +23,18 @@ def check_models(
     ]
     if everyone := disagreement(group, mine):
         raise first_difference(
-            dict(zip(group._ranks, everyone, strict=True)),
+            dict(zip(group.ranks, everyone, strict=True)),
             "DistributedDataParallel needs the same model on every rank, and they differ:",
             "Build it with the same layers, shapes and dtypes everywhere. Nothing was changed.",
         )
 
 
-def check_gradients(group: ProcessGroup, grads: Named | None) -> None:
+def check_gradients(group: Group, grads: Named | None) -> None:
     """A rank that passes None only takes part."""
     mine = (
         None if grads is None else [f"{name} with digest {digest(grads[name])}" for name in grads]
     )
-    everyone = zip(group._ranks, objects.all_gather(group._comm, None, mine), strict=True)
+    everyone = zip(group.ranks, objects.all_gather(group.communicator(), None, mine), strict=True)
     lists = {rank: lines for rank, lines in everyone if lines is not None}
     if len(set(map(tuple, lists.values()))) > 1:
         raise first_difference(
@@ -46,23 +44,19 @@ def check_gradients(group: ProcessGroup, grads: Named | None) -> None:
         )
 
 
-def disagreement(group: ProcessGroup, mine: Sequence[str]) -> list[list[str]] | None:
+def disagreement(group: Group, mine: Sequence[str]) -> list[list[str]] | None:
     """Every rank's lines if they are not all the same. While they are, only a digest travels."""
     summary = hashlib.blake2b("\n".join(mine).encode(), digest_size=8).digest()
-    if len(set(objects.all_gather(group._comm, None, summary))) == 1:
+    if len(set(objects.all_gather(group.communicator(), None, summary))) == 1:
         return None
-    return objects.all_gather(group._comm, None, list(mine))
+    return objects.all_gather(group.communicator(), None, list(mine))
 
 
 def first_difference(lists: Mapping[int, list[str]], problem: str, fix: str) -> MismatchError:
-    """`lists` has the lines of each global rank. Those that differ from the first are blamed."""
+    """`lists` has the lines of each global rank. Without a majority, the first rank is right."""
     rows = itertools.zip_longest(*lists.values(), fillvalue="nothing more")
-    camps: dict[str, list[int]] = {}
-    for rank, line in zip(lists, next(row for row in rows if len(set(row)) > 1), strict=True):
-        camps.setdefault(line, []).append(rank)
-    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in camps.items())
-    blamed = sorted(itertools.chain(*list(camps.values())[1:]))
-    return MismatchError(f"{problem}{listing}\n{fix}", blamed)
+    lines = dict(zip(lists, next(row for row in rows if len(set(row)) > 1), strict=True))
+    return MismatchError(f"{problem}{listing(lines)}\n{fix}", outvoted(lines, next(iter(lines))))
 
 
 def digest(array: Any) -> str:

@@ -1,74 +1,79 @@
-"""The wrapper for a Flax NNX module, which is updated in place."""
+"""A Flax NNX module, which is updated in place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
 
-from rsdist.compat.ddp import agreement
-from rsdist.compat.ddp.jax_models import JaxDDP
+from rsdist.ddp import agreement
+from rsdist.ddp.placement import Placement
+from rsdist.ddp.reducer import Reducer
 
 _OWN = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
 _BUFFERS = nnx.Not(nnx.Any(nnx.Param, *_OWN))
 
 
-class NnxDDP(JaxDDP):
+class NnxModel:
     """Variables other than parameters are buffers, except random state and what a batch leaves."""
 
-    def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        named = _named(nnx.state(self.module, nnx.Param))
-        return ((f"module.{name}", variable) for name, variable in named.items())
-
-    def _copy_from_first_rank(self) -> None:
+    def __init__(self, module: Any, reducer: Reducer, placement: Placement) -> None:
+        self.module, self._reducer = module, reducer
         parameters = nnx.state(self.module, nnx.Param)
         if not jax.tree.leaves(parameters):
             raise ValueError("The model has no nnx.Param, so there is nothing to average.")
-        buffers = nnx.state(self.module, _BUFFERS if self._settings.broadcast_buffers else False)
-        agreement.check_models(self.process_group, _arrays(parameters), _arrays(buffers))
+        buffers = nnx.state(
+            self.module, _BUFFERS if self._reducer.settings.broadcast_buffers else False
+        )
+        agreement.check_models(self._reducer.group, _arrays(parameters), _arrays(buffers))
         self._follow_first_rank(self.module, parameters)
         self._follow_first_rank(self.module, buffers)
-        if self.device_ids:
-            nnx.update(self.module, self._placement.model(nnx.state(self.module)))
+        if placement.whole is not None:
+            nnx.update(self.module, placement.model(nnx.state(self.module)))
 
-    def _set_mode(self, training: bool) -> None:
+    def named_parameters(self) -> dict[str, Any]:
+        return _named(nnx.state(self.module, nnx.Param))
+
+    def warn_if_outdated(self) -> None:
+        """The module that was wrapped is updated in place, so it is never outdated."""
+
+    def set_mode(self, training: bool) -> None:
         (self.module.train if training else self.module.eval)()
 
-    def _is_stateful(self, value: Any) -> bool:
+    def is_stateful(self, value: Any) -> bool:
         return isinstance(value, nnx.Pytree | nnx.Variable)
 
-    def _checked_model(self, model: Any) -> Any:
+    def check_argument(self, model: Any) -> None:
         if not isinstance(model, nnx.Module):
             raise TypeError(
                 f"The first argument must be the model, not a {type(model).__name__}. "
                 "Write `ddp.value_and_grad(loss_fn)(model, *batch)`."
             )
-        return model
 
-    def _differentiate(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    def differentiate(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         def apply(model: Any, args: Any, kwargs: Any) -> Any:
             return loss_fn(model, *args, **kwargs)
 
         differentiated = nnx.value_and_grad(apply, has_aux=has_aux)
         return lambda model, /, *args, **kwargs: differentiated(model, args, kwargs)
 
-    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return nnx.jit(function, static_argnums=0)
 
-    def _share_buffers(self) -> None:
-        self._share_new_buffers(self.module, None)
+    def share_buffers(self) -> None:
+        self.share_new_buffers(self.module, None)
 
-    def _share_new_buffers(self, model: Any, aux: Any) -> Any:
+    def share_new_buffers(self, model: Any, aux: Any) -> Any:
         self._follow_first_rank(model, nnx.state(model, _BUFFERS))
         return aux
 
-    def _gradient_template(self) -> Any:
+    def gradient_template(self) -> Any:
         return nnx.state(self.module, nnx.Param)
 
     def _follow_first_rank(self, model: Any, state: Any) -> None:
         arrays, structure = jax.tree.flatten(state)
         if arrays:
-            nnx.update(model, jax.tree.unflatten(structure, self._first_ranks(arrays)))
+            nnx.update(model, jax.tree.unflatten(structure, self._reducer.of_first_rank(arrays)))
 
 
 def _named(state: Any) -> dict[str, Any]:

@@ -7,17 +7,16 @@ import numpy as np
 
 from rsdist.backends.buffers import split
 from rsdist.collectives.ops import ReduceOp
-from rsdist.compat.ddp import agreement
-from rsdist.compat.ddp.base import Settings
-from rsdist.compat.process_group import ProcessGroup
-from rsdist.control.deadline import name_ranks
-from rsdist.engine.operations.common import buckets
+from rsdist.control.blame import name_ranks
+from rsdist.ddp import agreement
+from rsdist.ddp.settings import Settings
+from rsdist.engine import Group, buckets, fixed_size, reducing
 from rsdist.errors import MismatchError
 
 
-class Averager:
-    def __init__(self, group: ProcessGroup, settings: Settings) -> None:
-        self._group, self._settings = group, settings
+class Reducer:
+    def __init__(self, group: Group, settings: Settings) -> None:
+        self.group, self.settings = group, settings
         self._cap = int(settings.bucket_cap_mb * 2**20)
         self._first_step: tuple[list[str], list[str]] | None = None
         self._views: dict[tuple[str, ...], tuple[np.ndarray, list[np.ndarray]]] = {}
@@ -34,23 +33,28 @@ class Averager:
         for name in names:
             if grads[name] is None:
                 grads[name] = zeros(name)
-        signature = tuple(
-            ("", _dtype_name(grads[name]), tuple(grads[name].shape)) for name in names
-        )
+        signature = tuple(_signature(grads[name]) for name in names)
         means: dict[str, Any] = {}
         for bucket in buckets(signature, self._cap, self._cap):
             means |= self._average({names[index]: grads.pop(names[index]) for index in bucket})
-        if self._settings.check_reduction:
-            agreement.check_gradients(self._group, means)
+        if self.settings.check_reduction:
+            agreement.check_gradients(self.group, means)
         return means
+
+    def of_first_rank(self, arrays: list[Any]) -> list[Any]:
+        """Rank 0's arrays. Mutable ones are overwritten."""
+        return arrays and fixed_size.broadcast(self.group.communicator(), arrays, 0, False)
+
+    def _all_reduce(self, tree: Any) -> Any:
+        return reducing.all_reduce(self.group.communicator(), tree, ReduceOp.MEAN, False)
 
     def _in_use(self, grads: dict[str, Any]) -> list[str]:
         mine = [name for name, grad in grads.items() if grad is not None]
         if self._first_step is None:
-            everyones = self._of_any_rank(grads, mine)
-            if self._settings.static_graph:
-                self._first_step = mine, everyones
-            return everyones
+            anywhere = self._of_any_rank(grads, mine)
+            if self.settings.static_graph:
+                self._first_step = mine, anywhere
+            return anywhere
         if changed := set(mine).symmetric_difference(self._first_step[0]):
             raise ValueError(
                 f"static_graph=True promises gradients for the same parameters at every step, but "
@@ -59,21 +63,21 @@ class Averager:
         return self._first_step[1]
 
     def _of_any_rank(self, grads: dict[str, Any], mine: list[str]) -> list[str]:
-        if (everyone := agreement.disagreement(self._group, mine)) is None:
+        if (everyone := agreement.disagreement(self.group, mine)) is None:
             return mine
-        if known := agreement.disagreement(self._group, list(grads)):
+        if known := agreement.disagreement(self.group, list(grads)):
             raise agreement.first_difference(
-                dict(zip(self._group._ranks, known, strict=True)),
+                dict(zip(self.group.ranks, known, strict=True)),
                 "The ranks' gradients differ in structure:",
                 "Pass the same tree on every rank, with None for a missing gradient.",
             )
         having = [set(names) for names in everyone]
         names = [name for name in grads if any(name in theirs for theirs in having)]
-        if self._settings.find_unused_parameters or self._settings.static_graph:
+        if self.settings.find_unused_parameters or self.settings.static_graph:
             return names
         name = next(name for name in names if not all(name in theirs for theirs in having))
         ranks = [
-            r for r, theirs in zip(self._group._ranks, having, strict=True) if name not in theirs
+            r for r, theirs in zip(self.group.ranks, having, strict=True) if name not in theirs
         ]
         raise MismatchError(
             f"{name} has no gradient on {name_ranks(ranks)}, and has one elsewhere. Pass "
@@ -83,13 +87,13 @@ class Averager:
 
     def _average(self, bucket: dict[str, Any]) -> dict[str, Any]:
         on_host = all(type(grad) is np.ndarray for grad in bucket.values())
-        if not (self._settings.gradient_as_bucket_view and on_host):
-            return self._group.all_reduce(bucket, ReduceOp.MEAN)
+        if not (self.settings.gradient_as_bucket_view and on_host):
+            return self._all_reduce(bucket)
         flat, views = self._views_for(bucket)
         for view, grad in zip(views, bucket.values(), strict=True):
             if grad is not view:
                 view[...] = grad
-        self._group.all_reduce(flat, ReduceOp.MEAN)
+        self._all_reduce(flat)
         return dict(zip(bucket, views, strict=True))
 
     def _views_for(self, bucket: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -104,5 +108,6 @@ class Averager:
         return self._views[key]
 
 
-def _dtype_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+def _signature(grad: Any) -> tuple[str, str, tuple[int, ...]]:
+    array: Any = np.asarray(grad) if isinstance(grad, float | complex) else grad
+    return "", str(array.dtype).removeprefix("torch."), tuple(array.shape)

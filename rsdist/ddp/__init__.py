@@ -1,0 +1,1 @@
+"""Data-parallel training: one gradient reducer, and an adapter for each kind of model."""
