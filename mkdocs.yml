@@ -20,9 +20,9 @@ nav:
   - index.md
   - Pure functions: [functions.md, gradients.md, optimizers.md, sampler.md, notebooks.md]
   - Processes:
-      [launching.md, process-groups.md, differences.md, backends.md, stores.md, ddp.md, torch-backend.md]
+      [launching.md, compiled-steps.md, process-groups.md, differences.md, backends.md, stores.md, ddp.md, torch-backend.md]
   - failures.md
   - Performance:
-      [performance/functions.md, performance/training.md, performance/process-groups.md, performance/ddp.md]
+      [performance/functions.md, performance/training.md, performance/compiled-steps.md, performance/process-groups.md, performance/ddp.md]
   - architecture.md
   - reference.md

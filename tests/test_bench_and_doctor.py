@@ -67,7 +67,7 @@ def test_sizes_as_people_type_them():
         (["--sizes", "1,024"], "not a size"),
         (["--sizes", "9G"], "largest size is 2 GiB"),
         (["--dtype", "text"], "not a numeric dtype"),
-        (["--mode", "pmap", "--backend", "shm"], "never on shm"),
+        (["--mode", "pmap", "--backend", "shm"], "the ranks of shm"),
         (["-n", "0"], "at least 1"),
         (["--json", "no/such/folder/a.json"], "create the folder"),
     ],

@@ -114,6 +114,7 @@ class JaxOperand(Operand):
             type(flat) is np.ndarray
             and not isinstance(model.sharding, jax.NamedSharding)
             and model.sharding.num_devices == 1
+            and jax.config.jax_transfer_guard_host_to_device is None
         ):
             aval, (device,) = jax.core.ShapedArray(shape, flat.dtype), model.devices()
             shard = flat.reshape(shape)

@@ -253,7 +253,7 @@ def a_fault_on_the_control_thread_is_named():
     peers.subscribe("test", lambda *_: 1 / 0)
     dist.barrier()
     if RANK == 0:
-        peers.post(1, "test", None)
+        peers.post([1], "test", None)
     with pytest.raises(dist.DistError, match="thread of rank 1 failed with ZeroDivision") as raised:
         dist.recv(None, 1 - RANK)
     assert raised.value.ranks == (1,)

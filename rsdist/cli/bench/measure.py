@@ -31,10 +31,13 @@ def run(benchmark: Benchmark) -> dict[str, Any]:
     try:
         n = world.size() if benchmark.mode == "eager" else jax.device_count()
         in_xla = f"XLA on {jax.default_backend().upper()}" if benchmark.mode == "pmap" else None
+        group = world.__rsdist_group__
+        if in_xla and jax.default_backend() == "cpu" and group.job.compiled:
+            in_xla += ", with shared memory within machines"
         return {
             "ranks": n,
             "backend": world.backend.value,
-            "transport": in_xla or world.__rsdist_group__.communicator().backend.transport,
+            "transport": in_xla or group.communicator().backend.transport,
             "mode": benchmark.mode,
             "dtype": benchmark.dtype,
             "results": [
