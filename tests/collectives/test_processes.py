@@ -20,12 +20,14 @@ def assert_suites_pass(size, marks, keywords, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.timeout(900)
 def test_over_shared_memory():
     assert_suites_pass(3, "not gpu and not slow", "")
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_over_gloo():
     keywords = "pmap and (every_function or pieces)"
     assert_suites_pass(3, "not gpu and not slow", keywords, RSDIST_COMPILED_SHM=0)

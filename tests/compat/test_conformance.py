@@ -48,7 +48,7 @@ test_backend = on_ranks(
     world("shm", 7, slow),
     world("tcp", 2),
     world("tcp", 3, slow),
-    world("device", 3, slow),
+    world("device", 3, slow, pytest.mark.ci),
     world("shm", 2, torch),
     world("tcp", 2, torch, slow),
     world("device", 2, torch, slow),

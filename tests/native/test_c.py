@@ -25,6 +25,7 @@ def installed(program):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_stress(tmp_path, sanitizers):
     checks = f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g", "-pthread"
@@ -36,6 +37,7 @@ def test_stress(tmp_path, sanitizers):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_core_builds_for_arm(tmp_path):
     run(sys.executable, ROOT / "hatch_build.py", "aarch64", tmp_path / "core.so", deadline=280)
     elf_machine = (tmp_path / "core.so").read_bytes()[18:20]

@@ -16,6 +16,6 @@ world = functools.partial(World, module="tests.torch_backend.world", sources=SOU
 test_backend = on_ranks(
     world("shm-2", size=2),
     world("shm-3", size=3, marks=[slow]),
-    world("tcp", size=2, marks=[slow], only=OVER_TCP, BACKEND="tcp"),
+    world("tcp", size=2, marks=[slow, pytest.mark.ci], only=OVER_TCP, BACKEND="tcp"),
     world("nccl", size=2, marks=[pytest.mark.gpu], DEVICE="cuda"),
 )
