@@ -1,5 +1,6 @@
 """Collectives as pure functions over named axes."""
 
+from rsdist.collectives.halo import halo_exchange
 from rsdist.collectives.movement import (
     all_gather,
     all_to_all,
@@ -10,7 +11,7 @@ from rsdist.collectives.movement import (
     shift,
 )
 from rsdist.collectives.ops import ReduceOp
-from rsdist.collectives.ragged import all_gather_ragged
+from rsdist.collectives.ragged import all_gather_ragged, all_to_all_ragged
 from rsdist.collectives.ranks import barrier, rank, size
 from rsdist.collectives.reductions import all_reduce, reduce, reduce_scatter, scan
 
@@ -20,9 +21,11 @@ __all__ = [
     "all_gather_ragged",
     "all_reduce",
     "all_to_all",
+    "all_to_all_ragged",
     "barrier",
     "broadcast",
     "gather",
+    "halo_exchange",
     "permute",
     "rank",
     "reduce",

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rsdist.collectives.arithmetic import EXTREMES, SUMS, Arithmetic
-from rsdist.collectives.axes import to_varying
+from rsdist.collectives.axes import keeping_sharding, to_varying
 from rsdist.collectives.bits import move, with_derivatives_of
 from rsdist.collectives.extremes import from_keys, to_keys
 from rsdist.collectives.ops import ReduceOp
@@ -47,14 +47,14 @@ def reduce_scatter(team: Team, arithmetic: Arithmetic, x: jax.Array, axis: int) 
     if not x.size:
         return team.empty(cut(x, axis, team.size).shape[1:], like=x)
     if arithmetic.op in SUMS and isinstance(team, MeshTeam):
-        total = lax.psum_scatter(
-            arithmetic.widen(x),
-            team.names,
+        scatter = functools.partial(
+            lax.psum_scatter,
+            axis_name=team.names,
             scatter_dimension=axis,
             axis_index_groups=team.groups,
             tiled=True,
         )
-        return arithmetic.finish(total, team.size)
+        return arithmetic.finish(keeping_sharding(scatter, arithmetic.widen(x)), team.size)
     return arithmetic.fold(move(team, team.exchange, cut(x, axis, team.size)))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from rsdist.collectives.axes import can_sum_bfloat16
 from rsdist.collectives.bits import width
 from rsdist.collectives.extremes import Sweep, sweep_extreme
 from rsdist.collectives.ops import ReduceOp
@@ -110,7 +111,8 @@ def _working_dtype(op: ReduceOp, dtype: np.dtype, accumulate: np.dtype | None) -
         # Order keys rely on IEEE's layout of bits, from which the 8-bit floats depart.
         return jnp.float32 if width(dtype) < 16 else dtype
     if width(dtype) < 32:
-        return jnp.float32 if accumulate is None else accumulate
+        unusable = accumulate == jnp.bfloat16 and not can_sum_bfloat16()
+        return jnp.float32 if accumulate is None or unusable else accumulate
     if accumulate is not None and width(accumulate) > jnp.finfo(dtype).bits:
         return jnp.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else accumulate
     return dtype

@@ -1,6 +1,6 @@
 """What JAX knows about named axes while it traces a function."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import jax
@@ -16,7 +16,7 @@ def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     for name in names:
         if hasattr(name, "dtype") and not isinstance(name, str):
             raise ValueError("axis_name is an array. The data comes first: all_reduce(x, 'i').")
-        if isinstance(name, int) or not _is_bound(name):
+        if isinstance(name, int) or not is_bound(name):
             raise ValueError(
                 f"axis_name={name!r} is an unbound axis name here. Call this inside a function "
                 "that is mapped over an axis of that name: jax.pmap(f, axis_name=...), "
@@ -27,7 +27,7 @@ def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     return names
 
 
-def _is_bound(name: Hashable) -> bool:
+def is_bound(name: Hashable) -> bool:
     try:
         lax.axis_size(name)
     except (NameError, KeyError, TypeError):
@@ -39,6 +39,36 @@ def mesh_axes(axis_name: AxisName) -> tuple[Hashable, ...]:
     """Those of the axes that run over devices, in the mesh's order. The rest belong to vmap."""
     names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
     return tuple(name for name in jax.sharding.get_abstract_mesh().manual_axes if name in names)
+
+
+def other_manual_axes(names: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """The axes of the surrounding map, apart from `names`, over which values or types vary."""
+    mesh = jax.sharding.get_abstract_mesh()
+    others = (name for name in mesh.manual_axes if name not in names)
+    return tuple(name for name in others if mesh.shape[name] > 1 or checks_vma(name))
+
+
+def has_auto_axes() -> bool:
+    """Whether the compiler may split an array over devices in a way that its type does not show."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def can_sum_bfloat16() -> bool:
+    """Before JAX 0.12, such a sum aborts the CPU compiler unless all axes of the mesh are manual."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.__version_info__ >= (0, 12) or not (mesh.auto_axes or mesh.explicit_axes):
+        return True
+    return jax.default_backend() != "cpu"
+
+
+def keeping_sharding(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`collective(x)`. Before JAX 0.12 no reduce-scatter lowers if its type shows a sharding."""
+    spec = jax.typeof(x).sharding.spec
+    if jax.__version_info__ >= (0, 12) or not any(spec):
+        return collective(x)
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.auto_axes(collective, axes=explicit, out_sharding=spec)(x)
 
 
 def varying_axes(x: jax.typing.ArrayLike) -> frozenset[Hashable]:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from rsdist.collectives.axes import varying_axes
+from rsdist.collectives.axes import has_auto_axes, varying_axes
 from rsdist.collectives.bits import with_derivatives_of
 
 
@@ -58,10 +58,12 @@ def _fill_buckets(arrays: Sequence[jax.Array], bucket_bytes: int) -> list[list[i
     """The arrays' indices in buckets. An array that fills more than half a bucket stays alone."""
     buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
+    auto = has_auto_axes()
     for index, array in enumerate(arrays):
         size = array.size * array.dtype.itemsize
-        # JAX does not flatten an array that is sharded over explicit axes outside the map.
-        if not 0 < size <= bucket_bytes // 2 or any(jax.typeof(array).sharding.spec):
+        # Flattening an array that is sharded over an axis outside the map would gather it.
+        maybe_sharded = (auto and array.size > 1) or any(jax.typeof(array).sharding.spec)
+        if not 0 < size <= bucket_bytes // 2 or maybe_sharded:
             buckets.append([index])
             continue
         # A joined array varies over every axis that one of its parts does.

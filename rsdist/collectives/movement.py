@@ -20,7 +20,7 @@ from rsdist.collectives.arithmetic import Arithmetic
 from rsdist.collectives.axes import AxisName, PyTree
 from rsdist.collectives.bits import move
 from rsdist.collectives.ops import ReduceOp
-from rsdist.collectives.teams import Team, cut, find_team, zero_unless
+from rsdist.collectives.teams import Team, cut, find_team, shifted, zero_unless
 
 
 def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups = None) -> PyTree:
@@ -46,7 +46,13 @@ def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups =
 
 
 def all_gather(
-    x: PyTree, axis_name: AxisName, *, axis: int = 0, tiled: bool = False, groups: Groups = None
+    x: PyTree,
+    axis_name: AxisName,
+    *,
+    axis: int = 0,
+    tiled: bool = False,
+    groups: Groups = None,
+    to: str = "invarying",
 ) -> PyTree:
     """Gives every rank the `x` of all ranks, in rank order.
 
@@ -56,12 +62,18 @@ def all_gather(
         axis: The axis of the result along which the ranks' leaves lie.
         tiled: Whether to join the leaves along an axis that they have, or stack them on a new one.
         groups: A partition of the axis into equal parts, each of which acts on its own.
+        to: How `check_vma` types the result. "invarying" is equal on all ranks, as `out_specs=P()`
+            needs, and its gradient takes an all-reduce. "varying" is lax's default, and its
+            gradient is a reduce-scatter. With `groups` the result always varies.
 
     Returns:
         The ranks' leaves, stacked or joined.
     """
     team = find_team(axis_name, groups)
-    return map_leaves("all_gather", lambda leaf: _gather(team, leaf, axis, tiled, root=None), x)
+    if to not in ("invarying", "varying"):
+        raise ValueError(f"all_gather: to={to!r} is not a type. Pass 'invarying' or 'varying'.")
+    varying = to == "varying"
+    return map_leaves("all_gather", lambda leaf: _gather(team, leaf, axis, tiled, None, varying), x)
 
 
 def gather(
@@ -88,14 +100,16 @@ def gather(
     """
     team = find_team(axis_name, groups)
     root = check_rank("root", root, team.size)
-    return map_leaves("gather", lambda leaf: _gather(team, leaf, axis, tiled, root), x)
+    return map_leaves("gather", lambda leaf: _gather(team, leaf, axis, tiled, root, True), x)
 
 
-def _gather(team: Team, leaf: Leaf, axis: int, tiled: bool, root: int | None) -> jax.Array:
+def _gather(
+    team: Team, leaf: Leaf, axis: int, tiled: bool, root: int | None, varying: bool
+) -> jax.Array:
     axis = leaf.axis("axis", axis, new=not tiled)
 
     def route(array: jax.Array) -> jax.Array:
-        gathered = team.gather(array if tiled else lax.expand_dims(array, [axis]), axis)
+        gathered = team.gather(array if tiled else lax.expand_dims(array, [axis]), axis, varying)
         return gathered if root is None else zero_unless(team.rank() == root, gathered)
 
     return move(team, route, leaf.array)
@@ -210,9 +224,7 @@ def shift(
         What was sent to this rank.
     """
     team = find_team(axis_name, groups)
-    offset, ranks = static_int("offset", offset), range(team.size)
-    pairs = [(r, (r + offset) % team.size) for r in ranks if wrap or r + offset in ranks]
-    return _permute("shift", team, x, pairs)
+    return _permute("shift", team, x, shifted(team.size, static_int("offset", offset), wrap))
 
 
 def _permute(function: str, team: Team, x: PyTree, pairs: Pairs) -> PyTree:

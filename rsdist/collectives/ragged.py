@@ -1,4 +1,6 @@
-"""Gathers arrays of which each rank uses a different number of rows."""
+"""The collectives for arrays of which each rank uses a different number of rows."""
+
+import functools
 
 import chex
 import jax
@@ -6,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rsdist.collectives.arguments import Groups, Leaf, as_value_error, flatten
-from rsdist.collectives.axes import AxisName, PyTree
+from rsdist.collectives.arguments import Groups, Leaf, as_value_error, flatten, static_int
+from rsdist.collectives.axes import AxisName, PyTree, to_varying
 from rsdist.collectives.bits import move
+from rsdist.collectives.ragged_exchange import exchange_rows, plan_exchange
 from rsdist.collectives.teams import find_team, zero_unless
 
 
@@ -30,7 +33,7 @@ def all_gather_ragged(
     """
     team = find_team(axis_name, groups)
     leaves, structure = flatten("all_gather_ragged", x)
-    rows = _common_rows(leaves)
+    rows = _common_rows("all_gather_ragged", leaves)
     lengths = team.gather(_checked_length(length, rows)[None])
 
     places = jnp.arange(team.size * rows, dtype=jnp.int32)
@@ -48,16 +51,62 @@ def all_gather_ragged(
     return structure.unflatten(values), lengths
 
 
-def _common_rows(leaves: list[Leaf]) -> int:
+def all_to_all_ragged(
+    x: PyTree, counts: ArrayLike, axis_name: AxisName, *, capacity: int, groups: Groups = None
+) -> tuple[PyTree, jax.Array]:
+    """Sends each rank a different number of rows, as a mixture of experts routes its tokens.
+
+    On NVIDIA GPUs this is XLA's ragged all-to-all, which sends only those rows. Elsewhere each
+    rank's rows are padded to `min(len(x), capacity)` for an ordinary all-to-all.
+
+    Args:
+        x: A pytree of arrays with one number of rows: `counts[0]` rows for rank 0, then
+            `counts[1]` for rank 1, and so on. Further rows are not sent.
+        counts: One integer for each rank. Traced counts cannot be checked, so they are clipped to
+            the rows that there are.
+        axis_name: The name of a mapped axis, or a tuple of names.
+        capacity: The number of rows of the result.
+        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    Returns:
+        `(rows, counts_received)`. Each leaf of `rows` holds what came, packed in rank order, then
+        zeros. `counts_received` holds how many rows each rank had for this one, as int32. If its
+        sum exceeds `capacity`, the rows past `capacity` were dropped.
+
+    Raises:
+        TypeError: `counts` or `capacity` is not made of integers.
+        ValueError: The leaves differ in their rows, or `counts` does not fit the ranks or the rows.
+
+    Example:
+        >>> send = lambda x, counts: rsdist.all_to_all_ragged(x, counts, "i", capacity=4)
+        >>> x, counts = jnp.array([[1, 2, 3], [4, 5, 6]]), jnp.array([[1, 2], [3, 0]])
+        >>> rows, received = rsdist.simulate(send, "i")(x, counts)
+        >>> rows.tolist(), received.tolist()
+        ([[1, 4, 5, 6], [2, 3, 0, 0]], [[1, 3], [2, 0]])
+    """
+    team = find_team(axis_name, groups)
+    leaves, structure = flatten("all_to_all_ragged", x)
+    rows = _common_rows("all_to_all_ragged", leaves)
+    if (capacity := static_int("capacity", capacity)) < 0:
+        raise ValueError(f"capacity={capacity} is negative. Pass the most rows that a rank keeps.")
+    table = team.gather(_checked_counts(counts, rows, team.size)[None], varying=True)
+    plan = plan_exchange(table, team.rank(), capacity)
+    route = functools.partial(exchange_rows, team, capacity)
+    values = (move(team, route, to_varying(leaf.array, team.names), plan) for leaf in leaves)
+    return structure.unflatten(values), table[:, team.rank()]
+
+
+def _common_rows(function: str, leaves: list[Leaf]) -> int:
     if not leaves:
-        raise ValueError("all_gather_ragged: x holds no array. Use all_gather for lengths alone.")
+        plain = function.removesuffix("_ragged")
+        raise ValueError(f"{function}: x holds no array. Use {plain} for lengths alone.")
     first = leaves[0]
     for leaf in leaves:
         message = f"{leaf.where} is a scalar, so it has no rows. Give it one, as with x[None]."
         chex.assert_scalar_positive(leaf.array.ndim, **as_value_error(message))
         message = (
             f"{leaf.where} has {len(leaf.array)} rows, but an earlier leaf has {len(first.array)}. "
-            "Pad all leaves to one number of rows, or gather them in separate calls."
+            "Pad all leaves to one number of rows, or send them in separate calls."
         )
         chex.assert_equal_shape_prefix([first.array, leaf.array], 1, **as_value_error(message))
     return len(first.array)
@@ -75,3 +124,22 @@ def _checked_length(length: ArrayLike, rows: int) -> jax.Array:
             f"Use 0 to {rows}, or pad x."
         )
     return jnp.clip(count, 0, min(rows, jnp.iinfo(count.dtype).max)).astype(jnp.int32)
+
+
+def _checked_counts(counts: ArrayLike, rows: int, ranks: int) -> jax.Array:
+    traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(counts))
+    given = jnp.asarray(counts) if traced else np.asarray(counts)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"all_to_all_ragged: counts has dtype {given.dtype}. Pass integers.")
+    if given.shape != (ranks,):
+        raise ValueError(
+            f"all_to_all_ragged: counts has shape {given.shape}. Pass one count for each of the "
+            f"{ranks} ranks, as jnp.bincount(destinations, length={ranks}) gives."
+        )
+    if not traced and (given.min() < 0 or sum(given.tolist()) > rows):
+        raise ValueError(
+            f"all_to_all_ragged: counts={given.tolist()} is out of range for x, which has {rows} "
+            f"rows. Use counts of 0 or more that add up to at most {rows}, or pad x."
+        )
+    each = jnp.clip(given, 0, min(rows, jnp.iinfo(given.dtype).max)).astype(jnp.int32)
+    return jnp.clip(rows - (jnp.cumsum(each) - each), 0, each)

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,9 @@ from rsdist.collectives.arguments import Groups, Pairs, check_groups
 from rsdist.collectives.axes import (
     AxisName,
     axis_names,
+    can_sum_bfloat16,
     checks_vma,
+    keeping_sharding,
     mesh_axes,
     to_varying,
     varying_axes,
@@ -55,12 +58,12 @@ class Team(abc.ABC):
             return lax.axis_index(self.names).astype(np.int32)
         return self._own(self.members.argsort(axis=None).astype(np.int32) % self.size)
 
-    def gather(self, x: jax.Array, axis: int = 0) -> jax.Array:
-        """Every rank's `x`, joined along `axis`."""
+    def gather(self, x: jax.Array, axis: int = 0, varying: bool = False) -> jax.Array:
+        """Every rank's `x`, joined along `axis`. Typed as equal on all ranks, unless `varying`."""
         if x.size:
-            return self._gather(to_varying(x, self.names), axis)
+            return self._gather(to_varying(x, self.names), axis, varying)
         shape = (*x.shape[:axis], x.shape[axis] * self.size, *x.shape[axis + 1 :])
-        return self.empty(shape, like=x, shared=True)
+        return self.empty(shape, like=x, shared=not varying)
 
     def exchange(self, x: jax.Array, split_axis: int = 0, concat_axis: int = 0) -> jax.Array:
         """This rank's piece along `split_axis` of every rank's `x`, joined along `concat_axis`."""
@@ -89,7 +92,7 @@ class Team(abc.ABC):
         return jnp.asarray(table)[lax.axis_index(self.names)]
 
     @abc.abstractmethod
-    def _gather(self, x: jax.Array, axis: int) -> jax.Array: ...
+    def _gather(self, x: jax.Array, axis: int, varying: bool) -> jax.Array: ...
 
     @abc.abstractmethod
     def _exchange(self, x: jax.Array, split_axis: int, concat_axis: int) -> jax.Array: ...
@@ -101,11 +104,13 @@ class Team(abc.ABC):
 class MeshTeam(Team):
     """Ranks that are devices: under pmap or shard_map."""
 
-    def _gather(self, x: jax.Array, axis: int) -> jax.Array:
+    def _gather(self, x: jax.Array, axis: int, varying: bool) -> jax.Array:
+        if x.dtype == jnp.bfloat16 and not can_sum_bfloat16():  # as its gradient would
+            return self._gather(x.astype(jnp.float32), axis, varying).astype(x.dtype)
         # Without check_vma, the invarying form has the wrong derivative.
-        to = "invarying" if self.groups is None and self.checks_vma else "varying"
-        groups = self.groups
-        return lax.all_gather(x, self.names, axis=axis, tiled=True, axis_index_groups=groups, to=to)
+        to = "varying" if varying or self.groups or not self.checks_vma else "invarying"
+        options: dict[str, Any] = {"axis": axis, "axis_index_groups": self.groups, "to": to}
+        return keeping_sharding(lambda x: lax.all_gather(x, self.names, tiled=True, **options), x)
 
     def _exchange(self, x: jax.Array, split_axis: int, concat_axis: int) -> jax.Array:
         if self.groups is None:
@@ -124,7 +129,7 @@ class MeshTeam(Team):
 class VmapTeam(Team):
     """Ranks along at least one axis of vmap."""
 
-    def _gather(self, x: jax.Array, axis: int) -> jax.Array:
+    def _gather(self, x: jax.Array, axis: int, varying: bool) -> jax.Array:
         stack = self._everyone(x)
         return join(stack[self._own_members()] if self.groups else stack, axis)
 
@@ -161,6 +166,11 @@ def find_team(axis_name: AxisName, groups: Groups) -> Team:
     parts = None if groups is None else check_groups(groups, math.prod(sizes))
     kind = MeshTeam if names and len(mesh_axes(names)) == len(names) else VmapTeam
     return kind(names, sizes, parts)
+
+
+def shifted(size: int, offset: int, wrap: bool) -> Pairs:
+    """The pairs that move each rank's value `offset` ranks up."""
+    return [(r, (r + offset) % size) for r in range(size) if wrap or 0 <= r + offset < size]
 
 
 def cut(x: jax.Array, axis: int, count: int) -> jax.Array:

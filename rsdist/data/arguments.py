@@ -57,7 +57,7 @@ def read_state(state: Any, must_equal: Mapping[str, Any]) -> dict[str, int]:
     if not isinstance(state, Mapping) or "version" not in state:
         error = ValueError if isinstance(state, Mapping) else TypeError
         raise error(f"Expected the dict that the sampler's state_dict() gave, not {state!r:.80}.")
-    if state["version"] != STATE_VERSION:
+    if _scalar("version", state["version"]) != STATE_VERSION:
         raise ValueError(
             f"The sampler state has format version {state['version']!r}; this release of "
             f"rsdist reads version {STATE_VERSION}. Upgrade rsdist if a later release wrote it."
@@ -65,8 +65,9 @@ def read_state(state: Any, must_equal: Mapping[str, Any]) -> dict[str, int]:
     lowest = {"seed": None, "epoch": None, "position": 0, "num_replicas": 1}
     if missing := [name for name in (*must_equal, *lowest) if name not in state]:
         raise ValueError(f"The sampler state lacks {', '.join(missing)}; it is damaged.")
+    state = {name: _scalar(name, state[name]) for name in (*must_equal, *lowest)}
     for name, value in must_equal.items():
-        if not np.array_equal(state[name], value):
+        if state[name] != value:
             raise ValueError(
                 f"The state was saved with {name}={state[name]!r}, and this sampler has "
                 f"{name}={value!r}, so the position means nothing here. Build the sampler as "
@@ -79,3 +80,22 @@ def read_state(state: Any, must_equal: Mapping[str, Any]) -> dict[str, int]:
             f"{must_equal['dataset_size']} samples; it is damaged."
         )
     return saved
+
+
+def _scalar(name: str, value: Any) -> Any:
+    """A saved number, which a checkpoint library may have made a float or an array of copies."""
+    array = np.asarray(value)
+    if not array.size or (array != array.flat[0]).any():
+        raise ValueError(
+            f"The sampler state has {name}={value!r:.80}, where one number is needed. Save the "
+            "state of one rank."
+        )
+    number = array.item(0)
+    if not (np.issubdtype(array.dtype, np.floating) and float(number).is_integer()):
+        return number
+    if abs(number) >= 2 ** (np.finfo(array.dtype).nmant + 1):
+        raise ValueError(
+            f"The sampler state has {name}={number} as {array.dtype}, which may have rounded it. "
+            "Save the state as integers or as JSON."
+        )
+    return int(number)

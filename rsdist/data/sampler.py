@@ -1,10 +1,11 @@
 """Which samples each process reads, and where it has got to."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ Mask = npt.NDArray[np.bool_]
 
 # Indices computed at a time: enough to hide NumPy's overhead, few enough to stay in the cache.
 _CHUNK = 1 << 15
+# A loader that reads by position asks for the same order again and again.
+_permutation = functools.lru_cache(maxsize=8)(Permutation)
 
 
 @dataclasses.dataclass
@@ -40,7 +43,7 @@ class DistributedSampler:
     """Yields this process's share of a data set's indices.
 
     Without shuffling the indices are those of torch's sampler of the same name. It can be the
-    `sampler` of a torch `DataLoader`.
+    `sampler` of a torch `DataLoader`, and the source of a Grain `MapDataset`.
 
     Args:
         dataset: The number of samples, or anything with a length.
@@ -100,12 +103,17 @@ class DistributedSampler:
         """Walks through the epoch, from a loaded position if there is one."""
         return itertools.chain.from_iterable(self._runs())
 
+    def __getitem__(self, step: int) -> int:
+        """One of the `len(self)` indices. This does not count as a pass."""
+        step = range(len(self))[operator.index(step)]
+        return int(self._reader(self._start)(step, step + 1)[0][0])
+
     def get_indices(self) -> list[int]:
         """The `len(self)` indices as a list. This does not count as a pass."""
         chunks = self._chunks(self._start, len(self), _CHUNK)
         return [index for indices, _ in chunks for index in indices.tolist()]
 
-    def batches(self, batch_size: int) -> Iterator[tuple[Indices, Mask]]:
+    def batches(self, batch_size: int) -> "Batches":
         """Walks through the epoch in batches of one shape, equally many on every rank.
 
         Args:
@@ -113,9 +121,10 @@ class DistributedSampler:
 
         Returns:
             An iterator of `(indices, mask)`. The mask is false on padding, whose indices are
-            still valid, so over all ranks no sample counts twice.
+            still valid, so over all ranks no sample counts twice. It has a length, can be read by
+            position, and starts again when it is iterated after its end or after `set_epoch`.
         """
-        return self._batches(integer("batch_size", batch_size, 1))
+        return Batches(self, integer("batch_size", batch_size, 1))
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """The position inside the epoch, as JSON data. One rank's state serves all ranks.
@@ -186,15 +195,24 @@ class DistributedSampler:
 
     def _chunks(self, start: int, count: int, chunk: int) -> Iterator[tuple[Indices, Mask]]:
         """The first `count` indices of a pass with their mask, `chunk` at a time."""
-        places, size = self._positions(start), self.dataset_size
-        order = Permutation(size, self.seed, self.epoch) if self.shuffle else None
+        read = self._reader(start)
         for first in range(0, count, chunk):
-            steps = np.arange(first, min(first + chunk, count), dtype=np.int64)
+            yield read(first, min(first + chunk, count))
+
+    def _reader(self, start: int) -> Callable[[int, int], tuple[Indices, Mask]]:
+        """Gives a run of this epoch's pass from `start`, whatever epoch is set later."""
+        places, size = self._positions(start), self.dataset_size
+        order = _permutation(size, self.seed, self.epoch) if self.shuffle else None
+
+        def read(first: int, stop: int) -> tuple[Indices, Mask]:
+            steps = np.arange(first, stop, dtype=np.int64)
             positions = places.start + steps * places.step
             mask = (positions < size) & (steps < len(places))
             if positions[-1] >= size:
                 positions %= size
-            yield (positions if order is None else order[positions]), mask
+            return (positions if order is None else order[positions]), mask
+
+        return read
 
     def _begin(self) -> _Pass:
         # Called at the first index and not by iter(), which a DataLoader may call twice.
@@ -219,8 +237,7 @@ class DistributedSampler:
         # A rank with a short share has finished as much of the epoch as the others.
         walk.handed_out, walk.finished = self._share(walk.start), True
 
-    def _batches(self, batch_size: int) -> Iterator[tuple[Indices, Mask]]:
-        walk = self._begin()
+    def _batches(self, walk: _Pass, batch_size: int) -> Iterator[tuple[Indices, Mask]]:
         count = -(-self._share(walk.start) // batch_size) * batch_size
         chunk = max(_CHUNK // batch_size, 1) * batch_size
         for indices, mask in self._chunks(walk.start, count, chunk):
@@ -228,3 +245,36 @@ class DistributedSampler:
                 walk.handed_out += batch_size
                 yield indices[first : first + batch_size], mask[first : first + batch_size]
         walk.finished = True
+
+
+class Batches:
+    """What `DistributedSampler.batches` returns."""
+
+    def __init__(self, sampler: DistributedSampler, batch_size: int) -> None:
+        self._sampler, self._batch_size = sampler, batch_size
+        self._rest: Iterator[tuple[Indices, Mask]] | None = None
+        self._pass: _Pass | None = None
+
+    def __len__(self) -> int:
+        return -(-self._sampler._share(self._sampler._start) // self._batch_size)
+
+    def __getitem__(self, step: int) -> tuple[Indices, Mask]:
+        first = range(len(self))[operator.index(step)] * self._batch_size
+        return self._sampler._reader(self._sampler._start)(first, first + self._batch_size)
+
+    def __iter__(self) -> "Batches":
+        if self._pass is not self._sampler._pass or self._pass.finished:
+            self._rest = None
+        return self
+
+    def __next__(self) -> tuple[Indices, Mask]:
+        if self._rest is None:
+            self._pass = self._sampler._begin()
+            self._rest = self._sampler._batches(self._pass, self._batch_size)
+        return next(self._rest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self._sampler, self._batch_size)
+
+    def __repr__(self) -> str:
+        return f"{self._sampler!r}.batches({self._batch_size})"

@@ -1,19 +1,27 @@
-"""Pure building blocks of a data-parallel training step."""
+"""Pure building blocks of a training step on several devices."""
 
+from rsdist.training.fsdp import shard_specs, unshard
+from rsdist.training.global_arrays import to_host
 from rsdist.training.gradients import sync_gradients, value_and_grad
+from rsdist.training.norms import global_norm
 from rsdist.training.placement import replicate, shard_batch, unreplicate
-from rsdist.training.replicas import fold_in_rank, replicas_agree, simulate
+from rsdist.training.replicas import fold_in_rank, nonfinite_ranks, replicas_agree, simulate
 from rsdist.training.statistics import moments, weighted_mean
 
 __all__ = [
     "fold_in_rank",
+    "global_norm",
     "moments",
+    "nonfinite_ranks",
     "replicas_agree",
     "replicate",
     "shard_batch",
+    "shard_specs",
     "simulate",
     "sync_gradients",
+    "to_host",
     "unreplicate",
+    "unshard",
     "value_and_grad",
     "weighted_mean",
 ]

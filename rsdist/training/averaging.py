@@ -1,5 +1,6 @@
 """The fused reductions under the gradient and statistics functions."""
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,9 @@ _BUCKET_BYTES = 1 << 20
 
 
 def fused(tree: Any, axis_name: AxisName, **options: Any) -> Any:
-    """`all_reduce`, with the small leaves sharing collectives."""
+    """`all_reduce`, with the small leaves sharing collectives. None reduces over no axis."""
+    if axis_name is None:
+        return tree
     leaves, structure = jax.tree.flatten(tree)
     small: dict[int, jax.Array] = {}
     large: dict[int, jax.Array] = {}
@@ -37,15 +40,28 @@ def mean(tree: Any, axis_name: AxisName) -> Any:
 def narrow_mean(grads: Any, axis_name: AxisName, wire: np.dtype) -> Any:
     """The mean, with floats sent and added as `wire`."""
     ranks = collectives.size(axis_name)
-
-    def narrow(grad: jax.Array) -> jax.Array:
-        share = grad / ranks  # divided first, so that the sum fits wherever its terms do
-        wider = jnp.issubdtype(share.dtype, jnp.floating) and share.dtype.itemsize > wire.itemsize
-        return share.astype(wire) if wider else share
-
-    shares = jax.tree.map(narrow, grads)
+    shares = jax.tree.map(lambda grad: narrow_share(grad, ranks, wire), grads)
     means = fused(shares, axis_name, accumulate=wire)
     return jax.tree.map(lambda mean, grad: mean.astype(jnp.result_type(grad)), means, grads)
+
+
+def narrow_share(grad: jax.Array, ranks: int, wire: np.dtype) -> jax.Array:
+    """A rank's term of a mean, as `wire`. Divided first, the sum fits wherever its terms do."""
+    share = grad / ranks
+    wider = jnp.issubdtype(share.dtype, jnp.floating) and share.dtype.itemsize > wire.itemsize
+    return share.astype(wire) if wider else share
+
+
+def over_own_axes(
+    reduce: Callable[[Any, AxisName], Any],
+    values: Sequence[Any],
+    axes: Sequence[tuple[Hashable, ...]],
+) -> list[Any]:
+    """Reduces each value over its own axes, in one call for all that have the same."""
+    results = dict(enumerate(values))
+    for names in filter(None, dict.fromkeys(axes)):
+        results |= reduce({i: values[i] for i, own in enumerate(axes) if own == names}, names)
+    return list(results.values())
 
 
 def read_wire_dtype(wire_dtype: DTypeLike | None) -> np.dtype | None:
@@ -74,6 +90,6 @@ def check_per_rank(grads: Any, axis_name: AxisName, caller: str) -> None:
                 "shard_map with check_vma=True, jax.grad sums the gradients of replicated "
                 "parameters, and whether this is a sum or a mean cannot be known here. For the "
                 "mean, use rsdist.value_and_grad(loss_fn, axis_name) with a plain optimizer. For "
-                "per-rank gradients, differentiate at "
+                "per-rank gradients, give it reduce=False, or differentiate at "
                 f"jax.lax.pcast(params, {axis_name!r}, to='varying')."
             )

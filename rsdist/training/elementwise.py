@@ -44,6 +44,11 @@ def is_marked(shape: Sequence[int]) -> bool:
     return any(length >= _MARK for length in shape)
 
 
+def mark_of(shape: Sequence[int]) -> int | None:
+    """The index of the leaf from whose stand-in an array of this shape derives."""
+    return max(shape) - _MARK if is_marked(shape) else None
+
+
 def check_elementwise(
     trace: Callable[[Any], core.ClosedJaxpr], wholes: Any, shards: Any, stand_ins: Any
 ) -> None:

@@ -11,12 +11,24 @@ from jax.typing import DTypeLike
 
 from rsdist import collectives
 from rsdist.collectives.arguments import static_int
-from rsdist.collectives.axes import AxisName, to_varying
-from rsdist.training.averaging import check_per_rank, mean, narrow_mean, read_wire_dtype
-from rsdist.training.leaves import leading_length, named_leaves, widened
+from rsdist.collectives.axes import AxisName, axis_names, to_varying
+from rsdist.training.assumptions import check_other_axes, warn_if_varying
+from rsdist.training.averaging import (
+    check_per_rank,
+    mean,
+    narrow_mean,
+    over_own_axes,
+    read_wire_dtype,
+)
+from rsdist.training.leaves import widened
+from rsdist.training.microbatches import accumulate
+from rsdist.training.models import split_floats
+from rsdist.training.specs import Axes, splitting_axes
 
-# (params, batch) -> ((loss_sum, count, aux), gradient of loss_sum)
-_Local = Callable[[Any, Any], tuple[tuple[jax.Array, jax.Array, Any], Any]]
+_FIXES = (
+    "If it is a shard, its gradient is wrong: pass sharded=specs. If it is a copy, pass "
+    "sharded=False."
+)
 
 
 def sync_gradients(grads: Any, axis_name: AxisName, wire_dtype: DTypeLike | None = None) -> Any:
@@ -45,55 +57,101 @@ def value_and_grad(
     weighted: bool = False,
     microbatches: int = 1,
     wire_dtype: DTypeLike | None = None,
+    *,
+    sharded: Any = None,
+    reduce: bool = True,
 ) -> Callable[..., tuple[Any, Any]]:
     """`jax.value_and_grad` of the mean loss over the ranks.
 
     The result is what one device gets on the whole batch, under `pmap`, `vmap` and `shard_map`
-    with `check_vma` on or off.
+    with `check_vma` on or off. Leaves of the parameters that are not floats, such as functions,
+    integers and keys, reach `loss_fn` as they are, and have None as their gradient.
 
     Args:
         loss_fn: `loss_fn(params, batch, *rest)` gives this rank's scalar loss. It may use
             collectives.
-        axis_name: The mapped axis, or a tuple of them.
+        axis_name: The mapped axis, or a tuple of them. None for global arrays under `jit`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is not reduced.
         weighted: Whether `(loss_sum, count)` stands in place of the loss. The result is then the
             total sum over the total count, or zero if that is zero. A rank whose count is zero
             adds nothing, not even a NaN. The count is not differentiated.
         microbatches: Split the first axis of `batch` into this many equal parts and run them in
             turn, to save memory. The gradients are sent once. Each leaf of `aux` gains a leading
-            axis over the parts.
+            axis over the parts. With `axis_name=None`, part k holds the samples
+            `k::microbatches`, so that none changes its device.
         wire_dtype: A narrower float type, such as `jnp.bfloat16`, to send and add gradients in.
+        sharded: Which parameters are split over the axis: a pytree prefix of `PartitionSpec`s or of
+            bools. Such a leaf gets the gradient of its own shard.
+        reduce: If false, whole parameters get this rank's gradient, scaled so that the mean over
+            the ranks is the right one, for an optimizer that sends it.
 
     Returns:
         A function of the same arguments that gives `(loss, grads)`, or `((loss, aux), grads)`.
+
+    Raises:
+        ValueError: While tracing, if `sharded` does not fit the parameters, or `microbatches` does
+            not divide the batch.
+
+    Example:
+        >>> loss = lambda w, x: x @ rsdist.all_gather(w, "i")
+        >>> step = rsdist.simulate(rsdist.value_and_grad(loss, "i", sharded=True), "i")
+        >>> step(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 4.0]]))[1].tolist()
+        [2.0, 3.0]
     """
     wire = read_wire_dtype(wire_dtype)
     if (parts := static_int("microbatches", microbatches)) < 1:
         raise ValueError(f"microbatches={microbatches} must be at least 1.")
+    if wire is not None and (axis_name is None or not reduce):
+        raise ValueError(
+            "With axis_name=None or reduce=False, value_and_grad sends no gradient, so wire_dtype "
+            "would do nothing. Leave it out, or give it to rsdist.optax.sharded."
+        )
 
-    def loss_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        collectives.size(axis_name)  # an unbound axis is reported before the model is traced
+    def loss_and_gradients(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        names = () if axis_name is None else axis_names(axis_name)
         if parts > 1 and not args:
             raise TypeError("With microbatches, pass the batch as the second positional argument.")
+        floats = split_floats(model)
+        params, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, floats.part))
+        splits = floats.select(
+            splitting_axes(sharded, model, names, "value_and_grad: sharded", "params")
+        )
+        split_over = [tuple(name for name in names if name in axes) for axes in splits]
+        if sharded is None:
+            warn_if_varying(structure.unflatten(params), names, "value_and_grad", _FIXES)
 
         def objective(params: Any, batch: tuple[Any, ...]) -> tuple[jax.Array, Any]:
-            output = loss_fn(params, *batch, *args[1:], **kwargs)
+            output = loss_fn(floats.merge(params), *batch, *args[1:], **kwargs)
             loss, count, aux = _unpack(output, has_aux, weighted)
-            loss, count = to_varying((loss, count), axis_name)
+            loss, count = to_varying((loss, count), names)
             if weighted:
                 loss = jnp.where(count == 0, 0, loss)
             return loss, (loss, count, aux)
 
         def local(params: Any, batch: Any) -> Any:
             grads, (loss, count, aux) = jax.grad(objective, has_aux=True)(params, batch)
-            return (loss, count, aux), _without_nans(grads, count == 0) if weighted else grads
+            if weighted:
+                # A NaN in a shard's gradient has reached the other shards too, and must show.
+                pairs = zip(grads, split_over, strict=True)
+                grads = [g if over else _without_nans(g, count == 0) for g, over in pairs]
+            return (loss, count, aux), grads
 
+        check_other_axes(
+            lambda params: objective(params, args[:1])[0],
+            structure.unflatten(params),
+            names,
+            None if sharded is None else splits,
+        )
         # Left typed as replicated, the parameters would get gradients that JAX has summed.
-        params = to_varying(jax.tree.map(jnp.asarray, params), axis_name)
-        run = local if parts == 1 else functools.partial(_accumulate, local, parts)
-        (loss, count, aux), grads = run(params, args[:1])
-        loss, grads = _reduce(loss, count if weighted else None, grads, axis_name, wire)
-        return ((loss, aux) if has_aux else loss), grads
+        params = to_varying(params, names)
+        run = functools.partial(accumulate, local, parts, strided=axis_name is None)
+        (loss, count, aux), grads = (local if parts == 1 else run)(params, args[:1])
+        # The collectives that read a shard have already summed its gradient over their ranks.
+        pairs = zip(grads, split_over, strict=True)
+        grads = [grad / collectives.size(over) if over else grad for grad, over in pairs]
+        whole_over = [tuple(n for n in names if reduce and n not in over) for over in split_over]
+        loss, *grads = _reduce(loss, count if weighted else None, grads, names, whole_over, wire)
+        return ((loss, aux) if has_aux else loss), structure.unflatten(grads)
 
     return loss_and_gradients
 
@@ -122,43 +180,28 @@ def _unpack(output: Any, has_aux: bool, weighted: bool) -> tuple[jax.Array, jax.
     return jnp.asarray(loss), widened(lax.stop_gradient(count)), aux
 
 
-def _without_nans(grads: Any, empty: jax.Array) -> Any:
+def _without_nans(grad: jax.Array, empty: jax.Array) -> jax.Array:
     # Finite values stay: through collectives in the loss they may belong to other ranks' samples.
-    return jax.tree.map(lambda grad: jnp.where(empty & ~jnp.isfinite(grad), 0, grad), grads)
-
-
-def _accumulate(local: _Local, parts: int, params: Any, batch: tuple[Any]) -> Any:
-    """`local` on each part of the batch in turn: the mean of its results, and every aux."""
-    length = leading_length(batch[0], "value_and_grad")
-    if length % parts:
-        raise ValueError(
-            f"value_and_grad: {named_leaves(batch[0], 'batch')[0][0]} has {length} samples on "
-            f"each rank, which microbatches={parts} does not divide. Choose a divisor, or pad "
-            "the batch and use weighted=True."
-        )
-
-    def add_part(total: Any, part: Any) -> tuple[Any, Any]:
-        outputs, grads = local(params, part)
-        return jax.tree.map(jnp.add, total, grads), outputs
-
-    split = jax.tree.map(lambda x: x.reshape(parts, length // parts, *x.shape[1:]), batch)
-    zeros = jax.tree.map(lambda param: widened(jnp.zeros_like(param)), params)
-    total, (losses, counts, aux) = lax.scan(add_part, zeros, split)
-    grads = jax.tree.map(lambda grad, param: (grad / parts).astype(param.dtype), total, params)
-    return (losses.mean(), counts.mean(), aux), grads
+    return jnp.where(empty & ~jnp.isfinite(grad), 0, grad)
 
 
 def _reduce(
-    loss: jax.Array, count: jax.Array | None, grads: Any, axis_name: AxisName, wire: Any
-) -> tuple[jax.Array, Any]:
+    loss: jax.Array,
+    count: jax.Array | None,
+    grads: list[jax.Array],
+    names: Axes,
+    whole_over: list[Axes],
+    wire: Any,
+) -> list[jax.Array]:
+    """The loss, then each gradient averaged over the axes that `whole_over` lists for it."""
     # Total over total is taken as mean over mean, where 16-bit gradients do not overflow.
     if wire is None:
-        loss, count, grads = mean((loss, count, grads), axis_name)
-        return _divide((loss, grads), count)
+        loss, count, *grads = over_own_axes(mean, [loss, count, *grads], [names] * 2 + whole_over)
+        return _divide([loss, *grads], count)
     # Divided first, because the gradient of a sum over many tokens may not fit the narrow type.
-    loss, count = mean((loss, count), axis_name)
-    loss, grads = _divide((loss, grads), count)
-    return loss, narrow_mean(grads, axis_name, wire)
+    loss, count = mean((loss, count), names)
+    loss, *grads = _divide([loss, *grads], count)
+    return [loss, *over_own_axes(functools.partial(narrow_mean, wire=wire), grads, whole_over)]
 
 
 def _divide(tree: Any, count: jax.Array | None) -> Any:

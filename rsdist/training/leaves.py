@@ -33,6 +33,11 @@ def leading_length(batch: Any, caller: str) -> int:
     return first[0]
 
 
+def as_array(value: Any) -> Any:
+    """`value` as a NumPy array, unless it is a JAX array."""
+    return value if isinstance(value, jax.Array) else np.asarray(value)
+
+
 def widened(leaf: Any) -> jax.Array:
     """`leaf` as floats of at least 32 bits, which can hold long sums."""
     leaf = jnp.asarray(leaf)

@@ -1,4 +1,4 @@
-"""Moving state and batches between the host and the local devices, for `pmap`."""
+"""Moving state and batches between the host and the devices, for `pmap` or for a mesh."""
 
 import contextlib
 import warnings
@@ -13,38 +13,47 @@ from jax.typing import ArrayLike
 
 from rsdist import identity
 from rsdist.collectives.bits import is_key
-from rsdist.training.leaves import leading_length, named_leaves
+from rsdist.training.global_arrays import BatchLayout, check_mesh, replicated
+from rsdist.training.leaves import as_array, leading_length, named_leaves
+from rsdist.training.models import map_arrays, split_arrays
 from rsdist.training.shards import refuse_shards
 
 Devices = Sequence[Any] | None
 
 
-def replicate(tree: Any, *, axis_name: str = "devices", devices: Devices = None) -> Any:
-    """Puts a copy of `tree` on each local device, as `pmap` takes it.
+def replicate(
+    tree: Any, *, axis_name: str = "devices", devices: Devices = None, mesh: Mesh | None = None
+) -> Any:
+    """Puts a copy of `tree` on each device: of this process for `pmap`, or of a mesh.
 
     Nothing is sent to other processes: each must pass the same values.
 
     Args:
-        tree: A pytree of arrays, numbers and PRNG keys.
+        tree: A pytree of arrays, numbers and PRNG keys. Other leaves pass through.
         axis_name: The axis name of the `pmap`. Any name gives the same result, but JAX counts it
             as part of an array's type, so with another name a step that is fed its own output
-            compiles twice.
-        devices: The devices to use, if not all local ones.
+            compiles twice. A mesh has its own names, and does not use this one.
+        devices: The devices to use for `pmap`, if not all local ones.
+        mesh: Make global arrays on this mesh, as `jit` and `shard_map` take them.
 
     Returns:
-        `tree`, each leaf with a new leading axis over the devices.
+        `tree`. Without `mesh`, each leaf has a new leading axis over the devices.
     """
     refuse_shards(tree, "replicate")
+    _warn_if_unjoined()
+    if mesh is not None:
+        check_mesh("replicate", mesh, devices)
+        return map_arrays(lambda leaf: replicated(leaf, mesh), tree)
     sharding = _one_row_each(devices, axis_name)
     devices = list(sharding.mesh.devices)
 
     def place(leaf: Any) -> jax.Array:
-        row = _as_array(leaf)[None]
+        row = as_array(leaf)[None]
         copies = [jax.device_put(row, device) for device in devices]
         shape = (len(devices), *row.shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, copies)
 
-    return jax.tree.map(place, tree)
+    return map_arrays(place, tree)
 
 
 def unreplicate(tree: Any) -> Any:
@@ -56,21 +65,36 @@ def unreplicate(tree: Any) -> Any:
     Returns:
         NumPy arrays without the leading axis, which checkpoint libraries take on any number of
         hosts. A typed PRNG key becomes its data, which `jax.random.wrap_key_data` turns back.
+
+    Raises:
+        ValueError: A leaf has no leading axis of devices. `to_host` takes such arrays.
     """
     refuse_shards(tree, "unreplicate")
-    for name, leaf in named_leaves(tree, "tree"):
+    for name, leaf in named_leaves(split_arrays(tree).part, "tree"):
         if not np.shape(leaf) or not np.shape(leaf)[0]:
             raise ValueError(
                 f"unreplicate: {name} has shape {np.shape(leaf)}, with no leading axis of devices. "
-                "Pass what replicate or pmap returned, and unreplicate it only once."
+                "Pass what replicate or pmap returned, and unreplicate it only once. For the "
+                "arrays of jit and shard_map, use rsdist.to_host."
             )
-    return jax.tree.map(_first_replica, tree)
+        if not _has_device_axis(leaf):
+            raise ValueError(
+                f"unreplicate: {name} has shape {leaf.shape}, but its first axis is not one of "
+                f"devices: each holds {leaf.sharding.shard_shape(leaf.shape)}. For the arrays of "
+                "jit and shard_map, use rsdist.to_host."
+            )
+    return map_arrays(_first_replica, tree)
 
 
 def shard_batch(
-    batch: Any, mask: ArrayLike | None = None, *, devices: Devices = None
+    batch: Any,
+    mask: ArrayLike | None = None,
+    *,
+    devices: Devices = None,
+    mesh: Mesh | None = None,
+    spec: PartitionSpec | None = None,
 ) -> tuple[Any, jax.Array]:
-    """Splits this process's batch over its devices, as `pmap` takes it.
+    """Splits this process's batch over its devices, for `pmap` or for a mesh.
 
     A batch that does not divide is padded with copies of its last sample. Unlike zeros, these
     are valid input for any model.
@@ -78,14 +102,17 @@ def shard_batch(
     Args:
         batch: A pytree of arrays whose first axis is the samples.
         mask: Which samples count: bools or weights, whose first axis is the samples.
-        devices: The devices to use, if not all local ones.
+        devices: The devices to use for `pmap`, if not all local ones.
+        mesh: Make global arrays on this mesh, as `jit` and `shard_map` take them. Each process
+            passes equally many rows of its own; those that hold the same part pass the same rows.
+        spec: How the mesh splits each leaf. By default its first axis splits the samples.
 
     Returns:
-        `(batch, mask)`, with the first axis split into `(devices, samples on each)`. The mask is
-        the given one, or else true, and false or zero on the padding.
+        `(batch, mask)`. Without `mesh`, the first axis is split into `(devices, samples on each)`.
+        The mask is the given one, or else true, and false or zero on the padding.
     """
     length = leading_length(batch, "shard_batch")
-    mask = np.ones(length, bool) if mask is None else _as_array(mask)
+    mask = np.ones(length, bool) if mask is None else as_array(mask)
     if mask.shape[:1] != (length,):
         raise ValueError(
             f"shard_batch: mask has shape {mask.shape}, but the batch has {length} samples. "
@@ -97,26 +124,45 @@ def shard_batch(
             "shard_batch((x, labels)). If they are weights, pass them as floats.",
             stacklevel=2,
         )
+    _warn_if_unjoined()
+    if mesh is not None:
+        check_mesh("shard_batch", mesh, devices)
+        layout = BatchLayout(mesh, spec)
+        batch, mask = _padded(batch, mask, len(layout.own_parts))
+        placed = [layout.place(*each) for each in named_leaves(batch, "batch")]
+        return jax.tree.unflatten(jax.tree.structure(batch), placed), layout.place("mask", mask)
+    if spec is not None:
+        raise ValueError(f"shard_batch: spec={spec} names the axes of a mesh. Pass mesh= too.")
     sharding = _one_row_each(devices, "devices")
     count = sharding.num_devices
-    rows = -(-length // count)
+    split = jax.tree.map(
+        lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), _padded(batch, mask, count)
+    )
+    return jax.device_put(split, sharding)
 
-    def split(leaf: Any, mode: str = "edge") -> Any:
-        leaf = _as_array(leaf)
-        if padding := rows * count - length:
+
+def _padded(batch: Any, mask: Any, parts: int) -> tuple[Any, Any]:
+    def extend(leaf: Any, mode: str = "edge") -> Any:
+        leaf = as_array(leaf)
+        if padding := -len(leaf) % parts:
             pad: Any = jnp.pad if isinstance(leaf, jax.Array) else np.pad
             leaf = pad(leaf, [(0, padding)] + [(0, 0)] * (leaf.ndim - 1), mode)
-        return leaf.reshape(count, rows, *leaf.shape[1:])
+        return leaf
 
-    return jax.device_put((jax.tree.map(split, batch), split(mask, "constant")), sharding)
+    return jax.tree.map(extend, batch), extend(mask, "constant")
 
 
-def _as_array(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else np.asarray(value)
+def _has_device_axis(leaf: Any) -> bool:
+    """Whether each device holds one row. On the host or under `simulate`, any axis may be one."""
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None or not leaf.size:
+        return True
+    if sharding.num_devices == 1 and not getattr(getattr(sharding, "mesh", None), "axis_names", ()):
+        return True
+    return sharding.shard_shape(leaf.shape)[0] == 1 and (len(leaf) > 1 or sharding.num_devices == 1)
 
 
 def _one_row_each(devices: Devices, axis_name: str) -> NamedSharding:
-    _warn_if_unjoined()
     local = jax.local_devices()
     devices = local if devices is None else list(devices)
     if not devices or any(device.process_index != local[0].process_index for device in devices):
@@ -130,14 +176,14 @@ def _warn_if_unjoined() -> None:
     with contextlib.suppress(ValueError):  # Stray variables are for init to refuse.
         if (size := identity.from_environment().world_size) > 1:
             warnings.warn(
-                f"This process is one of {size} ranks, but pmap spans only its own devices, so "
+                f"This process is one of {size} ranks, but JAX sees only its own devices, so "
                 "each rank will train alone. Call rsdist.initialize() first.",
-                stacklevel=4,
+                stacklevel=3,
             )
 
 
 def _first_replica(leaf: Any) -> np.ndarray:
-    leaf = _as_array(leaf)
+    leaf = as_array(leaf)
     if is_key(leaf):
         leaf = jax.random.key_data(leaf)
     if isinstance(leaf, jax.Array):

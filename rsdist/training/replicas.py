@@ -1,5 +1,6 @@
 """Telling replicas apart, comparing them, and imitating them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from rsdist import collectives
 from rsdist.collectives.axes import AxisName
 from rsdist.collectives.bits import is_key, to_bits
 from rsdist.training.averaging import fused
+from rsdist.training.models import split_arrays, split_floats
 
 
 def fold_in_rank(key: Any, axis_name: AxisName) -> Any:
@@ -31,16 +33,43 @@ def replicas_agree(tree: Any, axis_name: AxisName) -> jax.Array:
     """Whether all ranks hold the same bits: equal NaNs agree, and 0.0 differs from -0.0.
 
     Args:
-        tree: A pytree of arrays and PRNG keys. About as much is sent as for its gradient.
+        tree: A pytree of arrays and PRNG keys. About as much is sent as for its gradient. Other
+            leaves, such as functions, are not compared.
         axis_name: The mapped axis, or a tuple of them.
 
     Returns:
         A bool scalar, the same on every rank.
     """
-    ours = [_bits(jnp.asarray(leaf)) for leaf in jax.tree.leaves(tree)]
+    ours = [_bits(jnp.asarray(leaf)) for leaf in jax.tree.leaves(split_arrays(tree).part)]
     largest = fused(ours, axis_name, op="max")
     same = jnp.array([jnp.array_equal(*pair) for pair in zip(ours, largest, strict=True)], bool)
     return collectives.all_reduce(same.all(), axis_name, op="min")
+
+
+def nonfinite_ranks(tree: Any, axis_name: AxisName) -> jax.Array:
+    """Finds the ranks that hold a NaN or an infinity, before an average spreads it to all.
+
+    Args:
+        tree: A pytree, such as this rank's gradients. Leaves that are not floats are skipped.
+        axis_name: The mapped axis, or a tuple of them.
+
+    Returns:
+        One bool for each rank, the same on all.
+
+    Raises:
+        ValueError: `axis_name` is not bound.
+
+    Example:
+        >>> find = rsdist.simulate(lambda x: rsdist.nonfinite_ranks(x, "i"), "i")
+        >>> find(jnp.array([1.0, jnp.nan, 3.0]))[0].tolist()
+        [False, True, False]
+    """
+    return collectives.all_gather(holds_nonfinite(tree), axis_name)
+
+
+def holds_nonfinite(tree: Any) -> jax.Array:
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(split_floats(tree).part)]
+    return ~jnp.array(finite, bool).all()
 
 
 def simulate(fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
@@ -54,11 +83,25 @@ def simulate(fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
         axis_name: The name that `fn` gives to collectives. A tuple names as many leading axes.
 
     Returns:
-        The mapped function, whose results are stacked like its arguments.
+        The mapped function, whose results are stacked like its arguments. Leaves that are not
+        arrays, such as a model's functions, pass in and out as they are.
     """
-    for name in reversed(axis_name if isinstance(axis_name, tuple | list) else (axis_name,)):
-        fn = jax.vmap(fn, axis_name=name)
-    return fn
+
+    @functools.wraps(fn)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        given, results = split_arrays((args, kwargs)), []
+
+        def run(arrays: Any) -> Any:
+            args, kwargs = given.merge(arrays)
+            results.append(split_arrays(fn(*args, **kwargs)))
+            return results[0].part
+
+        for name in reversed(axis_name if isinstance(axis_name, tuple | list) else (axis_name,)):
+            run = jax.vmap(run, axis_name=name)
+        stacked = run(given.part)
+        return results[0].merge(stacked)
+
+    return mapped
 
 
 def _bits(leaf: jax.Array) -> jax.Array:

@@ -1,19 +1,25 @@
-"""How a tree is cut into one flat shard for each rank, and put together again.
+"""How a tree is cut into one shard for each rank, and put together again.
 
 Of a leaf with s elements, rank r of n holds elements `r * k` to `(r + 1) * k`, where
 `k = ceil(s / n)`, with zeros past the end.
+
+Flattening would undo a sharding over auto or explicit axes. Beside those, rank r holds the entries
+`r::n` of one dimension instead, which leaves every other device's share where it is.
 """
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from rsdist import collectives
-from rsdist.collectives.axes import AxisName, to_varying, varying_axes
+from rsdist.collectives.axes import AxisName, axis_names, mesh_axes, to_varying, varying_axes
 from rsdist.training.averaging import LARGEST_JOINED_BYTES
 
 
@@ -44,61 +50,106 @@ def column(length: int, ndim: int) -> tuple[int, ...]:
     return (length,) + (1,) * (ndim - 1)
 
 
-def shard_shape(shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
-    return column(-(-math.prod(shape) // ranks), len(shape))
+@dataclasses.dataclass(frozen=True)
+class Cutter:
+    """Cuts leaves for the ranks of `names`.
+
+    Attributes:
+        names: The mapped axes.
+        ranks: Their size.
+        outside: The number of devices along auto and explicit axes. With 1, all shards are flat.
+    """
+
+    names: tuple[Hashable, ...]
+    ranks: int
+    outside: int = 1
+
+    @classmethod
+    def here(cls, axis_name: AxisName) -> "Cutter":
+        mesh = jax.sharding.get_abstract_mesh()
+        outside = math.prod(mesh.shape[name] for name in mesh.auto_axes + mesh.explicit_axes)
+        names = axis_names(axis_name)
+        return cls(names, collectives.size(names), outside if mesh_axes(names) else 1)
+
+    def strided_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The axis along which a leaf is dealt out to the ranks, or None if it is flattened."""
+        if self.outside == 1 or 0 in shape:
+            return None
+        return next((i for i, n in enumerate(shape) if n % (self.ranks * self.outside) == 0), None)
+
+    def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if (axis := self.strided_axis(shape)) is None:
+            return column(-(-math.prod(shape) // self.ranks), len(shape))
+        return (*shape[:axis], shape[axis] // self.ranks, *shape[axis + 1 :])
+
+    def own(self, tree: Any) -> Any:
+        """This rank's shard of each leaf of a tree that is equal on all ranks. Nothing is sent."""
+        rank = collectives.rank(self.names)
+
+        def cut(leaf: jax.Array) -> jax.Array:
+            pieces, axis = self._pieces(leaf)
+            piece = lax.dynamic_index_in_dim(pieces, rank, axis, allow_negative_indices=False)
+            return piece.reshape(self.shard_shape(leaf.shape))
+
+        return jax.tree.map(cut, to_varying(jax.tree.map(jnp.asarray, tree), self.names))
+
+    def scatter(self, leaves: list[jax.Array], **options: Any) -> list[jax.Array]:
+        """This rank's shard of each leaf's reduction over the ranks."""
+        reduce = functools.partial(collectives.reduce_scatter, axis_name=self.names, **options)
+        totals = _each(reduce, [self._pieces(leaf) for leaf in leaves], LARGEST_JOINED_BYTES)
+        return [t.reshape(self.shard_shape(x.shape)) for t, x in zip(totals, leaves, strict=True)]
+
+    def gather(self, shards: list[jax.Array], wholes: list[Any]) -> list[jax.Array]:
+        """Puts the ranks' shards together, into the shapes of `wholes`."""
+        axes = [self.strided_axis(whole.shape) for whole in wholes]
+        pairs = zip(shards, axes, strict=True)
+        gathered = _each(
+            functools.partial(collectives.all_gather, axis_name=self.names),
+            [(_flat(shard), 0) if axis is None else (shard, axis + 1) for shard, axis in pairs],
+            LARGEST_JOINED_BYTES // self.ranks,
+        )
+        return [
+            _reshape(rows.ravel()[: x.size] if axis is None else rows, x.shape, _explicit_spec(x))
+            for rows, x, axis in zip(gathered, wholes, axes, strict=True)
+        ]
+
+    def _pieces(self, leaf: jax.Array) -> tuple[jax.Array, int]:
+        """All ranks' shards in one array, and its axis over the ranks: 0 if they are flat."""
+        if (axis := self.strided_axis(leaf.shape)) is None:
+            padded = jnp.pad(_flat(leaf), (0, -leaf.size % self.ranks))
+            return padded.reshape(self.ranks, padded.size // self.ranks), 0
+        shape, spec = list(self.shard_shape(leaf.shape)), list(_explicit_spec(leaf))
+        shape.insert(axis + 1, self.ranks)
+        spec.insert(axis + 1, None)
+        return _reshape(leaf, shape, spec), axis + 1
 
 
-def own_shards(tree: Any, axis_name: AxisName) -> Any:
-    """This rank's shard of each leaf of a tree that is equal on all ranks. Nothing is sent."""
-    rank, ranks = collectives.rank(axis_name), collectives.size(axis_name)
-
-    def cut(leaf: jax.Array) -> jax.Array:
-        row = lax.dynamic_index_in_dim(_rows(leaf, ranks), rank, allow_negative_indices=False)
-        return row.reshape(shard_shape(leaf.shape, ranks))
-
-    return jax.tree.map(cut, to_varying(jax.tree.map(jnp.asarray, tree), axis_name))
+def _explicit_spec(leaf: Any) -> tuple[Any, ...]:
+    return tuple(jax.typeof(leaf).sharding.spec)
 
 
-def scatter_mean(leaves: list[jax.Array], axis_name: AxisName) -> list[jax.Array]:
-    """This rank's shard of each leaf's mean over the ranks."""
-    ranks = collectives.size(axis_name)
-    means = _joined(
-        lambda rows: collectives.reduce_scatter(rows, axis_name, op="mean"),
-        [_rows(leaf, ranks) for leaf in leaves],
-        LARGEST_JOINED_BYTES,
-    )
-    return [m.reshape(shard_shape(x.shape, ranks)) for m, x in zip(means, leaves, strict=True)]
+def _reshape(leaf: jax.Array, shape: Sequence[int], spec: Sequence[Any]) -> jax.Array:
+    return jnp.reshape(leaf, shape, out_sharding=PartitionSpec(*spec) if any(spec) else None)
 
 
-def gather_shards(shards: list[jax.Array], wholes: list[Any], axis_name: AxisName) -> list[Any]:
-    """Puts the ranks' shards together, into the shapes of `wholes`."""
-    gathered = _joined(
-        lambda shard: collectives.all_gather(shard, axis_name),
-        [shard.ravel() for shard in shards],
-        LARGEST_JOINED_BYTES // collectives.size(axis_name),
-    )
-    pairs = zip(gathered, wholes, strict=True)
-    return [rows.ravel()[: whole.size].reshape(whole.shape) for rows, whole in pairs]
+def _flat(leaf: jax.Array) -> jax.Array:
+    whole = jax.sharding.reshard(leaf, PartitionSpec()) if any(_explicit_spec(leaf)) else leaf
+    return whole.ravel()
 
 
-def _rows(leaf: jax.Array, ranks: int) -> jax.Array:
-    padded = jnp.pad(leaf.ravel(), (0, -leaf.size % ranks))
-    return padded.reshape(ranks, padded.size // ranks)
-
-
-def _joined(
-    collective: Callable[[jax.Array], jax.Array], arrays: list[jax.Array], largest_bytes: int
+def _each(
+    collective: Callable[..., jax.Array], jobs: list[tuple[jax.Array, int]], largest_bytes: int
 ) -> list[jax.Array]:
-    """Applies `collective` to each array; small ones of one type are joined on their last axis."""
+    """`collective(array, axis=axis)` for each. Small flat arrays of one type share a call."""
     buckets: dict[Any, list[int]] = {}
-    for index, array in enumerate(arrays):
-        small = array.size * array.dtype.itemsize <= largest_bytes
-        kind = (array.dtype, varying_axes(array)) if small else index
-        buckets.setdefault(kind, []).append(index)
-    results = list(arrays)
+    for index, (array, axis) in enumerate(jobs):
+        joins = axis == 0 and array.size * array.dtype.itemsize <= largest_bytes
+        buckets.setdefault((array.dtype, varying_axes(array)) if joins else index, []).append(index)
+    results = {}
     for members in buckets.values():
-        whole = collective(jnp.concatenate([arrays[index] for index in members], axis=-1))
-        parts = lax.split(whole, [arrays[index].shape[-1] for index in members], whole.ndim - 1)
-        for index, part in zip(members, parts, strict=True):
-            results[index] = part
-    return results
+        arrays, axis = [jobs[index][0] for index in members], jobs[members[0]][1]
+        whole = collective(jnp.concatenate(arrays, axis=-1), axis=axis)
+        sizes = [array.shape[-1] for array in arrays]
+        parts = lax.split(whole, sizes, whole.ndim - 1) if len(arrays) > 1 else [whole]
+        results.update(zip(members, parts, strict=True))
+    return [results[index] for index in range(len(jobs))]

@@ -20,7 +20,7 @@ def weighted_mean(x: Any, weight: ArrayLike, axis_name: AxisName) -> Any:
         x: A pytree of numbers or bools, each leaf's shape starting with that of `weight`.
         weight: A mask or weights for the samples; or a scalar, such as this rank's count beside
             its mean. Where it is zero, `x` may hold anything, even NaN.
-        axis_name: The mapped axis, or a tuple of them.
+        axis_name: The mapped axis, or a tuple of them. None for global arrays under `jit`.
 
     Returns:
         Each leaf without the axes of `weight`, in float32 or wider. Zero if all weights are.
@@ -44,7 +44,7 @@ def moments(
 
     Args:
         x: An array, or a pytree of them.
-        axis_name: The mapped axis, or a tuple of them.
+        axis_name: The mapped axis, or a tuple of them. None for global arrays under `jit`.
         axes: The axes of each leaf to reduce, such as `(0, 1, 2)` for images with channels last.
         mask: Which entries count, or their weights. Its axes match the first axes of `x`. Where
             it is zero, `x` may hold anything, even NaN.

@@ -6,14 +6,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsdist import collectives
-from rsdist.collectives.axes import AxisName, axis_names, to_varying
-from rsdist.training import shards
-from rsdist.training.averaging import check_per_rank
-from rsdist.training.elementwise import NotElementwiseError, check_elementwise, is_marked, marked
-from rsdist.training.leaves import named_leaves, widened
-from rsdist.training.shards import ShardedState
+from rsdist.collectives.axes import (
+    AxisName,
+    axis_names,
+    checks_vma,
+    mesh_axes,
+    other_manual_axes,
+    to_varying,
+    varying_axes,
+)
+from rsdist.training import resharding, wrappers
+from rsdist.training.assumptions import warn_if_varying
+from rsdist.training.averaging import check_per_rank, narrow_share
+from rsdist.training.elementwise import NotElementwiseError, check_elementwise, mark_of, marked
+from rsdist.training.leaves import named_leaves
+from rsdist.training.models import split_floats
+from rsdist.training.norms import clipped, model_axes, norm_of_shards
+from rsdist.training.replicas import holds_nonfinite
+from rsdist.training.shards import Cutter, ShardedState
+from rsdist.training.specs import Axes, leaf_specs, splitting_axes
+
+_NAME = "rsdist.optax.sharded"
+_FIXES = (
+    "If it is a shard, the update is wrong: use the plain optimizer, whose state is then sharded "
+    "too. If it is a copy, pass specs=jax.P()."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,72 +43,128 @@ class ShardedOptimizer:
     inner: Any
     axis_name: AxisName
     max_norm: float | None
+    wire: np.dtype | None
+    skip_nonfinite: bool
+    specs: Any
     # A check traces the optimizer three times, so those that passed are not repeated.
     _passed: set[Any] = dataclasses.field(default_factory=set)
 
     def init(self, params: Any) -> Any:
+        params = split_floats(params).part
         if not _is_mapped(self.axis_name):
             self._check_early(params, ranks=2)
             return self.inner.init(params)
-        self._check_early(params, collectives.size(self.axis_name))
-        return self._store(self.inner.init(shards.own_shards(params, self.axis_name)))
+        cutter = Cutter.here(self.axis_name)
+        self._check_early(params, cutter.ranks)
+        own = cutter.own(params)
+        return _store(cutter, resharding.follow(self.inner.init(own), own, self._owners(params)))
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        check_per_rank(updates, self.axis_name, "rsdist.optax.sharded")
+        wrappers.refuse_deciding_alone(_NAME, "Pass skip_nonfinite=True to it instead.")
+        check_per_rank(updates, self.axis_name, _NAME)
+        if not isinstance(state, ShardedState):
+            wrappers.refuse_changing_state()
+        names, params = axis_names(self.axis_name), split_floats(params).part
+        if self.specs is None and params is not None:
+            warn_if_varying(jax.tree.map(jnp.asarray, params), names, _NAME, _FIXES)
+        updates = jax.tree.map(jnp.asarray, updates)
         like = updates if params is None else params
-        self._check(like, collectives.size(self.axis_name), params is not None, extra)
-        state = self._load(self.split(state, like), like)
-        wholes, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
-        grads = jax.tree.unflatten(
-            structure, self._clip(shards.scatter_mean(wholes, self.axis_name))
-        )
-        steps, state = self.inner.update(
-            grads, state, shards.own_shards(params, self.axis_name), **extra
-        )
-        steps = shards.gather_shards(jax.tree.leaves(steps), wholes, self.axis_name)
-        return jax.tree.unflatten(structure, steps), self._store(state)
+        self._check(like, collectives.size(names), params is not None, extra)
+        cutter, old = self._load(self.split(state, like), like)
 
-    def split(self, state: Any, params: Any) -> ShardedState:
+        wholes, structure = jax.tree.flatten(updates)
+        grads = self._mean(cutter, wholes)
+        skip = _anywhere(holds_nonfinite(grads), names) if self.skip_nonfinite else None
+        splits = self._model_axes(updates, names)
+        if self.max_norm is not None:
+            norm = norm_of_shards(grads, [names + axes for axes in splits])
+            grads = clipped(grads, norm, self.max_norm)
+        # Like the state, extra arguments are typed as varying, so that branches agree in type.
+        extra = jax.tree.map(lambda x: to_varying(x, names) if _is_traced(x) else x, extra)
+        own = cutter.own(params)
+        steps, new = self.inner.update(structure.unflatten(grads), old, own, **extra)
+        if skip is not None:
+            steps = jax.tree.map(lambda step: jnp.where(skip, 0, step), steps)
+            new = jax.tree.map(lambda old, new: jnp.where(skip, old, new), old, new)
+        sources = zip(grads, jax.tree.leaves(own) or grads, strict=True)
+        types = [varying_axes(grad) | varying_axes(param) for grad, param in sources]
+        steps = [*map(_varying_only, jax.tree.leaves(steps), types)]
+        return structure.unflatten(cutter.gather(steps, wholes)), _store(cutter, new)
+
+    def split(self, state: Any, params: Any, specs: Any = None) -> ShardedState:
         if isinstance(state, ShardedState):
             return state
-        self._check_early(params, collectives.size(self.axis_name))
-        _check_fit(state, jax.eval_shape(self.inner.init, params))
+        cutter, params = Cutter.here(self.axis_name), split_floats(params).part
+        self._check_early(params, cutter.ranks)
+        wholes = jax.eval_shape(self.inner.init, params)
+        _check_fit(state, resharding.pieces_of(cutter, wholes, specs))
+        leaves, structure = jax.tree.flatten(state)
+        each = leaves, jax.tree.leaves(wholes), leaf_specs(specs, state, f"{_NAME}: specs")
+        parts = [
+            resharding.to_shard(cutter, leaf, whole, spec, owner is not None)
+            for leaf, whole, spec, owner in zip(*each, self._owners(params), strict=True)
+        ]
+        return _store(cutter, structure.unflatten(parts))
 
-        def part(leaf: Any, cut: bool) -> Any:
-            return shards.own_shards(leaf, self.axis_name) if cut else leaf
-
-        return self._store(jax.tree.map(part, state, self._is_cut(params)))
-
-    def gather(self, state: Any, params: Any) -> Any:
+    def gather(self, state: Any, params: Any, specs: Any = None) -> Any:
         if not isinstance(state, ShardedState):
-            return state
-        parts = jax.tree.leaves(self._load(state, params))
+            if specs is None:
+                return state
+            state = self.split(state, params)
+        params = split_floats(params).part
+        cutter, parts = self._load(state, params)
         wholes, structure = jax.tree.flatten(jax.eval_shape(self.inner.init, params))
-        # What is not cut is equal on all ranks, and comes first in what is gathered.
-        return jax.tree.unflatten(structure, shards.gather_shards(parts, wholes, self.axis_name))
+        owners, leaves, shards = self._owners(params), jax.tree.leaves(params), []
+        for shard, owner in zip(jax.tree.leaves(parts), owners, strict=True):
+            if owner is not None and _is_traced(leaves[owner]):
+                shard = _varying_only(shard, varying_axes(leaves[owner]).union(cutter.names))
+            shards.append(_varying_only(shard, frozenset()) if owner is None else shard)
+        resharding.pieces_of(cutter, structure.unflatten(wholes), specs)  # checks the specs
+        wanted = leaf_specs(specs, parts, f"{_NAME}: specs")
+        cut = [owner is not None for owner in owners]
+        return structure.unflatten(resharding.from_shards(cutter, shards, wholes, wanted, cut))
 
-    def _is_cut(self, params: Any) -> Any:
-        """For each leaf of the state: does it follow a parameter, as a step count does not?"""
+    def _owners(self, params: Any) -> list[int | None]:
+        """For each leaf of the state, the parameter that it follows; None for a step count."""
         state = jax.eval_shape(self.inner.init, marked(_abstract(params)))
-        return jax.tree.map(lambda leaf: is_marked(leaf.shape), state)
+        return [mark_of(leaf.shape) for leaf in jax.tree.leaves(state)]
 
-    def _store(self, state: Any) -> ShardedState:
-        # With no scalars and every leaf varying, one PartitionSpec describes the whole state.
-        return ShardedState(to_varying(_without_scalars(state), self.axis_name))
+    def _load(self, state: ShardedState, params: Any) -> tuple[Cutter, Any]:
+        cutter = Cutter.here(self.axis_name)
+        # Release 0.1 wrote flat shards beside auto axes too.
+        flat = dataclasses.replace(cutter, outside=1)
+        if flat != cutter and _shapes(state) == _shapes(self._stored(flat, params)[1]):
+            cutter = flat
+        expected, stored = self._stored(cutter, params)
+        _check_fit(state.version_1, stored)
+        return cutter, jax.tree.map(lambda x, to: x.reshape(to.shape), state.version_1, expected)
 
-    def _load(self, state: ShardedState, params: Any) -> Any:
-        ranks = collectives.size(self.axis_name)
-        expected = jax.eval_shape(self.inner.init, _shards_of(_abstract(params), ranks))
-        _check_fit(state.version_1, jax.eval_shape(_without_scalars, expected))
-        return jax.tree.map(lambda x, like: x.reshape(like.shape), state.version_1, expected)
+    def _stored(self, cutter: Cutter, params: Any) -> tuple[Any, Any]:
+        """The shapes of a rank's state as the optimizer takes it, and as it is stored."""
+        state = jax.eval_shape(self.inner.init, _shards_of(_abstract(params), cutter))
+        return state, jax.eval_shape(lambda state: _store(cutter, state).version_1, state)
 
-    def _clip(self, grads: list[jax.Array]) -> list[jax.Array]:
-        if self.max_norm is None:
-            return grads
-        squares = sum(jnp.sum(jnp.abs(widened(grad)) ** 2) for grad in grads)
-        norm = jnp.sqrt(collectives.all_reduce(squares, self.axis_name))
-        scale = self.max_norm / jnp.maximum(norm, self.max_norm)
-        return [(grad * scale).astype(grad.dtype) for grad in grads]
+    def _mean(self, cutter: Cutter, grads: list[jax.Array]) -> list[jax.Array]:
+        if self.wire is None:
+            return cutter.scatter(grads, op="mean")
+        shares = [narrow_share(grad, cutter.ranks, self.wire) for grad in grads]
+        means = cutter.scatter(shares, accumulate=self.wire)
+        return [mean.astype(grad.dtype) for mean, grad in zip(means, grads, strict=True)]
+
+    def _model_axes(self, grads: Any, names: Axes) -> list[Axes]:
+        """For each gradient, the other mapped axes that split it, where they matter."""
+        leaves = named_leaves(grads, "grads")
+        if self.specs is None:
+            needed = leaves if self.max_norm is not None else []
+            return [model_axes(x, names, f"{_NAME}: {name}", "specs") for name, x in needed]
+        splits = splitting_axes(self.specs, grads, names, f"{_NAME}: specs", "grads")
+        for (name, _), axes in zip(leaves, splits, strict=True):
+            if set(axes) & set(names):
+                raise ValueError(
+                    f"{_NAME}: {name} is sharded over {self.axis_name!r} already. Use the plain "
+                    "optimizer, whose state is then sharded too."
+                )
+        return splits
 
     def _check_early(self, params: Any, ranks: int) -> None:
         # An update that needs extra arguments can be checked only once it is given them.
@@ -108,12 +184,13 @@ class ShardedOptimizer:
         if case in self._passed:
             return
         try:
-            check_elementwise(trace, wholes, _shards_of(wholes, ranks), marked(wholes))
+            check_elementwise(trace, wholes, _shards_of(wholes, Cutter((), ranks)), marked(wholes))
         except NotElementwiseError as reason:
             raise ValueError(
                 f"rsdist.optax.sharded would not equal this optimizer: {reason}. For clipping by "
-                "global norm, pass max_norm= instead. Decide masks by path or ndim. For anything "
-                "else, such as LAMB or Adafactor, use rsdist.optax.synchronized."
+                "global norm, pass max_norm= instead. In place of apply_if_finite, pass "
+                "skip_nonfinite=True. Decide masks by path or ndim. For anything else, such as "
+                "LAMB or Adafactor, use rsdist.optax.synchronized."
             ) from reason.__cause__
         self._passed.add(case)
 
@@ -130,12 +207,37 @@ def _abstract(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), tree)
 
 
-def _shards_of(wholes: Any, ranks: int) -> Any:
-    return jax.tree.map(lambda x: x.update(shape=shards.shard_shape(x.shape, ranks)), wholes)
+def _shards_of(wholes: Any, cutter: Cutter) -> Any:
+    return jax.tree.map(lambda x: x.update(shape=cutter.shard_shape(x.shape)), wholes)
 
 
-def _without_scalars(tree: Any) -> Any:
-    return jax.tree.map(jnp.atleast_1d, tree)
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _store(cutter: Cutter, state: Any) -> ShardedState:
+    # With no scalars and every leaf varying, one PartitionSpec describes the whole state. Strided
+    # shards get an axis of their own for it, which also tells them from flat ones.
+    lift = jnp.atleast_1d if cutter.outside == 1 else lambda leaf: jnp.expand_dims(leaf, 0)
+    return ShardedState(to_varying(jax.tree.map(lift, state), cutter.names))
+
+
+def _anywhere(flag: jax.Array, names: Axes) -> jax.Array:
+    """Whether `flag` is true on any rank, those of a model axis included."""
+    others = other_manual_axes(names)
+    if checks_vma(others):
+        others = tuple(name for name in others if name in varying_axes(flag))
+    return collectives.all_reduce(flag, names + others, op="max")
+
+
+def _varying_only(value: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    """Types `value` as equal over the other axes: one spec for a state makes all of it vary."""
+    extra = varying_axes(value) - axes
+    return collectives.broadcast(value, mesh_axes(tuple(extra))) if extra else value
 
 
 def _check_fit(state: Any, expected: Any) -> None:

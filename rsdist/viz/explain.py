@@ -1,13 +1,16 @@
 """Lists the collectives of a compiled step."""
 
 import dataclasses
+import functools
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from rsdist.viz import hlo
+from rsdist.viz.groups import axes_of
 
 _OPERATIONS = {
     "all-gather": "all_gather",
@@ -23,6 +26,7 @@ _OPERATIONS = {
 _COLUMNS = {
     "operation": "left",
     "dtype": "left",
+    "axes": "left",
     "group size": "right",
     "bytes": "right",
     "times": "right",
@@ -48,6 +52,7 @@ class Collective:
         source: The call outside rsdist that it came from, as "function:line", if that is known.
         transport: What carries it: "shared memory", "Gloo", "NCCL", or else "XLA", as between the
             CPU devices of a single process.
+        axes: The mesh axes along which the ranks that act together differ, in the mesh's order.
     """
 
     operation: str
@@ -58,6 +63,7 @@ class Collective:
     inside: tuple[str, ...]
     source: str
     transport: str = dataclasses.field(default="XLA", compare=False)
+    axes: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
 
 class Explanation(tuple[Collective, ...]):
@@ -118,13 +124,20 @@ def explain(step: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         table in a terminal and in a notebook.
     """
     compiled = _compiled(step, args, kwargs)
-    return explain_text(compiled.as_text() or "", _xla_transport(compiled))
+    return explain_text(compiled.as_text() or "", _xla_transport(compiled), _meshes(compiled))
 
 
-def explain_text(text: str, transport: str = "XLA") -> Explanation:
+def explain_text(text: str, transport: str = "XLA", meshes: Sequence[Mesh] = ()) -> Explanation:
     """`transport` carries the collectives that rsdist's compiler pass has left as they were."""
     program = hlo.Program(text)
-    return Explanation(_collectives(program, program.entry, 1, (), transport))
+    return Explanation(_collectives(program, program.entry, 1, (), transport, meshes))
+
+
+def _meshes(compiled: jax.stages.Compiled) -> list[Mesh]:
+    """The meshes of the step's results and arguments. The program itself has no names."""
+    shardings = jax.tree.leaves((compiled.output_shardings, compiled.input_shardings))
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return [mesh for mesh in dict.fromkeys(meshes) if isinstance(mesh, Mesh)]
 
 
 def _xla_transport(compiled: jax.stages.Compiled) -> str:
@@ -155,7 +168,9 @@ def _collectives(
     times: int | None,
     inside: tuple[str, ...],
     transport: str,
+    meshes: Sequence[Mesh],
 ) -> Iterator[Collective]:
+    nested = functools.partial(_collectives, program, transport=transport, meshes=meshes)
     for instruction in program.computations[computation].values():
         # An asynchronous operation counts once, where it starts.
         if instruction.opcode.endswith(("-update", "-done")):
@@ -166,15 +181,17 @@ def _collectives(
             shapes = program.inputs(computation, instruction)
             sent = shapes[:1] if operation == "ragged_all_to_all" else shapes
             arrays = [array for shape in sent for array in hlo.arrays(shape)]
+            groups = program.groups(instruction)
             yield Collective(
                 operation=operation,
                 dtype=", ".join(dict.fromkeys(dtype for dtype, _ in arrays)),
-                group_size=program.group_size(instruction),
+                group_size=max(map(len, groups), default=1),
                 bytes=sum(size for _, size in arrays),
                 times=times,
                 inside=inside,
                 source=program.source(instruction),
                 transport="shared memory" if native else transport,
+                axes=axes_of(groups, meshes, by_device_id=bool(native)),
             )
         for role, callee in instruction.callees():
             if instruction.opcode == "while":
@@ -182,17 +199,17 @@ def _collectives(
                 # The condition is checked once more than the body runs.
                 extra = role == "condition"
                 runs = None if times is None or trips is None else times * (trips + extra)
-                yield from _collectives(program, callee, runs, (*inside, "loop"), transport)
+                yield from nested(callee, runs, (*inside, "loop"))
             elif instruction.opcode == "conditional":
-                yield from _collectives(program, callee, times, (*inside, "branch"), transport)
+                yield from nested(callee, times, (*inside, "branch"))
             else:
-                yield from _collectives(program, callee, times, inside, transport)
+                yield from nested(callee, times, inside)
 
 
 def _cells(row: Collective) -> list[str]:
     times = "?" if row.times is None else f"{row.times:,}"
-    numbers = [str(row.group_size), f"{row.bytes:,}", times]
-    return [row.operation, row.dtype, *numbers, " > ".join(row.inside), row.source, row.transport]
+    sizes = [", ".join(row.axes), str(row.group_size), f"{row.bytes:,}", times]
+    return [row.operation, row.dtype, *sizes, " > ".join(row.inside), row.source, row.transport]
 
 
 def _html_row(tag: str, cells: list[str]) -> str:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from rsdist.viz.groups import Groups, linked_groups, numbers, stated_groups
+
 _PACKAGE = Path(__file__).parent.parent
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(, .*)?$")
@@ -15,8 +17,7 @@ _CALLEES = re.compile(r", (calls|to_apply|body|condition|\w+_computations?)=(\{.
 _NAME = re.compile(r"%([^\s,}]+)")
 _QUOTED = re.compile(r"""('[^']*')|"(?:[^"\\]|\\.)*\"""")
 _NATIVE_TARGET = re.compile(r', custom_call_target="rsdist_(\w+)"')
-_NATIVE_PLAN = re.compile(r"plan = array<i64: (?:\d+, ){4}(\d+)[^>]*>, size = (\d+)")
-_AXIS = r"('[^']*'|\w+)"
+_NATIVE_PLAN = re.compile(r"plan = array<i64: ([-\d, ]*)>")
 _KINDS = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex"}
 
 
@@ -44,10 +45,17 @@ class Instruction:
         target = self.opcode == "custom-call" and _NATIVE_TARGET.match(self.raw_attributes)
         return target[1] if target and target[1] not in ("order", "barrier") else None
 
-    def native_plan(self) -> tuple[int, int]:
-        """Of such a call: how many of its operands are data, and the size of its largest group."""
-        operands, size = _NATIVE_PLAN.findall(self.raw_attributes)[-1]
-        return int(operands), int(size)
+    def native_plan(self) -> tuple[int, Groups]:
+        """Of such a call: how many of its operands are data, and the device ids of each group."""
+        words = [*map(int, _NATIVE_PLAN.findall(self.raw_attributes)[-1].split(","))]
+        # After a header and each operand's size: a group's size, and three words for each member.
+        operands, groups = words[4], []
+        rest = words[5 + operands :]
+        while rest:
+            end = 1 + 3 * rest[0]
+            groups.append(rest[1:end:3])
+            rest = rest[end:]
+        return operands, groups
 
     def trip_count(self) -> int | None:
         known = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?\}', self.raw_attributes)
@@ -89,47 +97,32 @@ class Program:
         shapes = [known[name].shape for name in _NAME.findall(instruction.operands)]
         return shapes[: instruction.native_plan()[0]] if instruction.native_operation() else shapes
 
-    def group_size(self, instruction: Instruction) -> int:
-        """How many ranks act together, in the largest group if they differ."""
+    def groups(self, instruction: Instruction) -> Groups:
+        """Who acts together: partitions, or in a call of rsdist's compiler pass, device ids."""
         if instruction.native_operation():
             return instruction.native_plan()[1]
-        attributes = instruction.attributes
         if pairs := re.search(r'source_target_pairs="?\{([\d,{}]*)\}', instruction.raw_attributes):
-            return _most_linked(_lists(pairs[1]))
-        if listed := re.search(r"replica_groups=\{(\{[\d,{}]*\})\}", attributes):
-            return max(map(len, _lists(listed[1])))
-        if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=", attributes):
-            return int(iota[1])
-        if mesh := re.search(
-            r"replica_groups=\w*mesh\[((?:'[^']*'|[^\]])*)\][^{]*\{((?:'[^']*'|[^}])*)\}",
-            attributes,
-        ):
-            sizes = dict(re.findall(_AXIS + r"=(\d+)", mesh[1]))
-            # 'x':(2)4 is a part of axis x that has size 4.
-            axes = re.findall(_AXIS + r"(?::\(\d+\)(\d+))?", mesh[2])
-            return math.prod(int(part or sizes[name]) for name, part in axes)
-        if unknown := re.search(r"replica_groups=(?!\{\})\S+", attributes):
-            raise ValueError(f"explain does not know this compiler's notation {unknown[0]}")
-        return self.devices
+            return linked_groups(pairs[1])
+        return stated_groups(instruction.attributes) or [list(range(self.devices))]
 
     def source(self, instruction: Instruction) -> str:
         """The innermost call outside rsdist that led to it, as "function:line", or ""."""
         match = re.search(r"stack_frame_id=(\d+)", instruction.attributes)
         frame = int(match[1]) if match else 0
         while frame in self._frames:
-            place, parent = _numbers(self._frames[frame])
-            file, function, line, *_ = _numbers(self._places[place])
+            place, parent = numbers(self._frames[frame])
+            file, function, line, *_ = numbers(self._places[place])
             if not Path(self._files[file]).is_relative_to(_PACKAGE):
                 return f"{self._functions[function].rpartition('.')[2]}:{line}"
             # XLA prints parents one too high. The first frame has none, and so shows by how much.
-            frame = parent - _numbers(self._frames[1])[1]
+            frame = parent - numbers(self._frames[1])[1]
         return ""
 
 
 def arrays(shape: str) -> Iterator[tuple[str, int]]:
     """The dtype, by its name in JAX, and the bytes of each array in a shape."""
     for element, dimensions in _ARRAY.findall(shape):
-        count = math.prod(_numbers(dimensions))
+        count = math.prod(numbers(dimensions))
         if element == "pred":
             yield "bool", count
         else:
@@ -149,20 +142,3 @@ def _table(text: str, title: str) -> dict[int, str]:
         .decode(errors="replace")
         for number, row in rows
     }
-
-
-def _numbers(text: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d+", text)]
-
-
-def _lists(text: str) -> list[list[int]]:
-    return [_numbers(members) for members in re.findall(r"\{(.*?)\}", text)]
-
-
-def _most_linked(pairs: list[list[int]]) -> int:
-    """The size of the longest chain or ring of (source, target) pairs."""
-    linked: dict[int, set[int]] = {}
-    for source, target in pairs:
-        ranks = linked.get(source, {source}) | linked.get(target, {target})
-        linked.update(dict.fromkeys(ranks, ranks))
-    return max(map(len, linked.values()), default=1)

@@ -81,7 +81,8 @@ def show(
         x: One array, of which rank r holds `x[r]`. At most 16 ranks, each with at most 64 values
             before and after.
         axis_name: The name of the ranks' axis, for a function that has a name written into it.
-        **kwargs: Passed on to `collective`. For `all_gather_ragged`, `length` lists every rank's.
+        **kwargs: Passed on to `collective`. The `length` of `all_gather_ragged` and the `counts`
+            of `all_to_all_ragged` list every rank's.
 
     Returns:
         The picture. A notebook displays it when it is a cell's last value, or given to `display`.
@@ -90,8 +91,8 @@ def show(
         ModuleNotFoundError: matplotlib is not installed.
     """
     function, before = _function(collective), _array(x)
-    if function is collectives.all_gather_ragged:
-        mapped = _ragged(len(before), axis_name, **kwargs)
+    if function in (collectives.all_gather_ragged, collectives.all_to_all_ragged):
+        mapped = _ragged(function, len(before), axis_name, dict(kwargs))
     else:
         mapped = simulate(_on_one_rank(function, axis_name, kwargs), axis_name)
     after, origins = run_with_origins(mapped, before)
@@ -176,17 +177,19 @@ def _on_one_rank(
 
 
 def _ragged(
-    ranks: int, axis_name: Hashable, length: Any = None, **kwargs: Any
+    function: Callable[..., Any], ranks: int, axis_name: Hashable, kwargs: dict[str, Any]
 ) -> Callable[[jax.Array], jax.Array]:
-    if np.shape(length) != (ranks,):
+    keyword, ndim = ("length", 1) if function is collectives.all_gather_ragged else ("counts", 2)
+    sizes = kwargs.pop(keyword, None)
+    if np.ndim(sizes) != ndim or len(sizes) != ranks:
         raise ValueError(
-            f"show: all_gather_ragged needs length=[...] with one entry for each of the {ranks} "
-            f"ranks, not length={length}."
+            f"show: {function.__name__} needs {keyword}=[...] with one entry for each of the "
+            f"{ranks} ranks, not {keyword}={sizes}."
         )
 
     def values(x: jax.Array) -> jax.Array:
-        own = jnp.asarray(length)[collectives.rank(axis_name)]
-        return collectives.all_gather_ragged(x, own, axis_name, **kwargs)[0]
+        own = jnp.asarray(sizes)[collectives.rank(axis_name)]
+        return function(x, own, axis_name, **kwargs)[0]
 
     return simulate(_on_one_rank(values, axis_name, {}), axis_name)
 

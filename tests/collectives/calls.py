@@ -32,6 +32,10 @@ class Call:
             rank = rsdist.rank(axis_name, groups=self.groups)
             length = jnp.array(self.options["lengths"])[rank]
             return rsdist.all_gather_ragged(x, length, axis_name, groups=self.groups)[0]
+        if self.name == "all_to_all_ragged":
+            counts = jnp.array(self.options["counts"])[rsdist.rank(axis_name, groups=self.groups)]
+            options = {"capacity": self.options["capacity"], "groups": self.groups}
+            return rsdist.all_to_all_ragged(x, counts, axis_name, **options)[0]
         return getattr(rsdist, self.name)(x, axis_name, groups=self.groups, **self.options)
 
     def input(self, rng, n):
@@ -133,6 +137,13 @@ def moves(rng, n, dtype, shape=(2, 3)):
     if shape:
         lengths = rng.integers(shape[0] + 1, size=n).tolist()
         yield Call("all_gather_ragged", shape, dtype, {"lengths": lengths})
+        rows = 2 * shape[0]
+        counts = rng.multinomial(rows, [1 / (n + 1)] * (n + 1), size=n)[:, :n].tolist()
+        options = {"counts": counts, "capacity": int(rng.integers(1, rows + 3))}
+        yield Call("all_to_all_ragged", (rows, *shape[1:]), dtype, options)
+        axis = _axis(rng, len(shape))
+        width = min(shape[axis], int(rng.integers(1, 3)))
+        yield Call("halo_exchange", shape, dtype, {"width": width, "axis": axis, "wrap": _flip(rng)})
 
 
 def every_function(rng, n, dtype, shape=(2, 3), ops=None):

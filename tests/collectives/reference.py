@@ -45,7 +45,7 @@ def broadcast(xp, stack, root=0):
     return [stack[root]] * len(stack)
 
 
-def all_gather(xp, stack, axis=0, tiled=False):
+def all_gather(xp, stack, axis=0, tiled=False, to=None):
     return [_joined(xp, stack, axis, tiled)] * len(stack)
 
 
@@ -67,6 +67,19 @@ def scatter(xp, stack, root=0, axis=0, tiled=False):
 def all_to_all(xp, stack, split_axis=0, concat_axis=0, tiled=False):
     sent = [_pieces(xp, x, len(stack), split_axis, tiled) for x in stack]
     return [_joined(xp, received, concat_axis, tiled) for received in zip(*sent, strict=True)]
+
+
+def all_to_all_ragged(xp, stack, counts, capacity):
+    sent = [xp.split(x, np.cumsum(own))[:-1] for x, own in zip(stack, counts, strict=True)]
+    zeros = xp.zeros((capacity, *stack.shape[2:]), stack.dtype)
+    return [xp.concatenate([*runs, zeros])[:capacity] for runs in zip(*sent, strict=True)]
+
+
+def halo_exchange(xp, stack, width=1, axis=0, wrap=True):
+    rows = stack[0].shape[axis]
+    threes = zip(shift(xp, stack, 1, wrap), stack, shift(xp, stack, -1, wrap), strict=True)
+    kept = np.arange(rows - width, 2 * rows + width)
+    return [xp.take(xp.concatenate(three, axis), kept, axis) for three in threes]
 
 
 def permute(xp, stack, pairs):

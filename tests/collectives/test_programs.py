@@ -68,6 +68,8 @@ def lowers(function, expected, dtype="float32", **options):
         lowers(rsdist.broadcast, "all_reduce"),
         lowers(rsdist.all_gather, "all_gather"),
         lowers(rsdist.all_gather, "all_gather", "bfloat16", groups=HALVES),
+        lowers(rsdist.all_gather, "all_gather", to="varying"),
+        lowers(rsdist.halo_exchange, "collective_permute collective_permute", width=2),
         lowers(rsdist.all_gather_ragged, "all_gather all_gather", length=5),
         lowers(rsdist.gather, "all_gather"),
         lowers(rsdist.scatter, "all_to_all", tiled=True),

@@ -18,6 +18,25 @@ def by_default(*chosen):
     return pytest.mark.parametrize("mode", modes)
 
 
+def quick_jit(fn):
+    """`jax.jit` that spends less time on machine code, which is most of a small test's time."""
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(fn, compiler_options=options)
+
+
+def grid(rows, columns, kind="manual"):
+    """A mesh of "data" and "model". `kind` says how a map over "data" treats "model"."""
+    types = jax.sharding.AxisType.Explicit if kind == "explicit" else jax.sharding.AxisType.Auto
+    devices = np.reshape(jax.devices()[: rows * columns], (rows, columns))
+    return jax.sharding.Mesh(devices, ("data", "model"), (types,) * 2)
+
+
+def place(tree, mesh, specs):
+    return jax.device_put(tree, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
+
+
 def mesh(ranks):
     return jax.sharding.Mesh(np.array(jax.devices()[:ranks]), ("i",))
 

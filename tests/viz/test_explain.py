@@ -95,6 +95,23 @@ def test_collectives_that_the_compiler_adds():
     ]
 
 
+def test_each_collective_names_its_mesh_axes():
+    def step(x):
+        return (
+            rsdist.all_reduce(x[0, :1], ("b", "a")),
+            rsdist.all_gather(x[0, :2], "a"),
+            rsdist.shift(x[0, :3], "b"),
+            lax.all_gather(x[0, :4], "b", axis_index_groups=[[0, 3], [1, 2]]),
+        )
+
+    shuffled = jax.sharding.Mesh(grid().devices[::-1, [2, 0, 3, 1]], ("a", "b"))
+    rows = explain(jax.shard_map(step, mesh=shuffled, in_specs=P(), out_specs=P(("a", "b"))), X)
+    assert {row.bytes: row.axes for row in rows} == {4: ("a", "b"), 8: ("a",), 12: ("b",), 16: ("b",)}
+    for axis in "ab":
+        split = jax.device_put(X, jax.NamedSharding(grid(), P(axis)))
+        assert [row.axes for row in explain(lambda x: x.sum(0), split)] == [(axis,)]
+
+
 def test_loops_and_branches():
     def repeat(times, fn, x):
         return lax.scan(lambda x, _: (fn(x), None), x, length=times)[0]
@@ -142,9 +159,9 @@ def test_the_table_in_a_terminal():
 
     line = inspect.getsourcelines(größe)[1] + 1
     assert str(explain(jax.pmap(größe, "b"), np.ones((4, 1000)))).splitlines() == [
-        "operation   dtype    group size  bytes  times  inside  source     transport",
-        "----------  -------  ----------  -----  -----  ------  ---------  ---------",
-        f"all_reduce  float32           4  4,000      1          größe:{line}  XLA",
+        "operation   dtype    axes  group size  bytes  times  inside  source     transport",
+        "----------  -------  ----  ----------  -----  -----  ------  ---------  ---------",
+        f"all_reduce  float32  b              4  4,000      1          größe:{line}  XLA",
         "1 collective. Each rank puts in 4,000 bytes a step.",
     ]
 
@@ -157,8 +174,8 @@ def test_names_stay_text():
     name = '<b class="x">&amp;'
     step.__code__ = step.__code__.replace(co_name=name, co_qualname=name)
     page = ElementTree.fromstring(f"<div>{explain(jax.pmap(step, 'b'), X)._repr_html_()}</div>")
-    *cells, source = (cell.text for cell in page.iter("td"))
-    assert cells == ["all_reduce", "float32", "4", "32", "1", None]
+    *cells, source, _ = (cell.text for cell in page.iter("td"))
+    assert cells == ["all_reduce", "float32", "b", "4", "32", "1", None]
     assert source.startswith(f"{name}:")
 
 

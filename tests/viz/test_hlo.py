@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from rsdist.viz.explain import explain_text
+from rsdist.viz.groups import stated_groups
 
 
 def only_collective(shape="f32[8]{0}", groups="replica_groups={}"):
@@ -50,6 +51,21 @@ def test_an_asynchronous_collective_counts_once():
 )
 def test_every_notation_of_groups(groups, size):
     assert only_collective(groups=f"replica_groups={groups}").group_size == size
+
+
+@pytest.mark.parametrize(
+    ("notation", "groups"),
+    [
+        ("[2,2]<=[2,2]T(1,0)", [[0, 2], [1, 3]]),
+        ("mesh['a'=2,'b'=3] {'a'}", [[0, 3], [1, 4], [2, 5]]),
+        ("mesh['a'=2,'b'=2], device_ids=(0,3,1,2) {'b'}", [[0, 3], [1, 2]]),
+        ("mesh['a'=2,'b'=2], device_ids=([2,2]T(1,0)) {'b'}", [[0, 2], [1, 3]]),
+        ("mesh['a'=4] {'a':(1)2}", [[0, 2], [1, 3]]),
+        ("mesh['a'=4] {'a':(2)2}", [[0, 1], [2, 3]]),
+    ],
+)
+def test_the_members_of_groups(notation, groups):
+    assert stated_groups(f"replica_groups={notation}") == groups
 
 
 def test_what_cannot_be_read_is_not_guessed():

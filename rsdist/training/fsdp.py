@@ -1,0 +1,172 @@
+"""Fully sharded data parallelism: each rank keeps one n-th of each large parameter."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.typing import DTypeLike
+
+from rsdist import collectives
+from rsdist.collectives.arguments import static_int
+from rsdist.collectives.axes import AxisName, axis_names
+from rsdist.training.leaves import named_leaves
+from rsdist.training.models import is_float, split_arrays
+from rsdist.training.specs import Axes, as_tuple, dimensions, leaf_specs, splitting_axes
+
+
+def shard_specs(
+    params: Any,
+    mesh: Mesh | AbstractMesh,
+    axis_name: AxisName,
+    *,
+    specs: Any = None,
+    min_bytes: int = 2**16,
+) -> Any:
+    """Chooses how to split each large leaf over `axis_name`.
+
+    The first dimension is chosen last, since it may be the layers that a `scan` runs over. A leaf
+    with no dimension that divides stays whole.
+
+    Args:
+        params: A pytree of arrays or `jax.ShapeDtypeStruct`s, in their global shapes.
+        mesh: The mesh.
+        axis_name: The mesh axis to split over, or a tuple of them.
+        specs: A pytree prefix of `PartitionSpec`s to add to, such as those of tensor parallelism.
+            A leaf whose spec names the axis already keeps it.
+        min_bytes: Smaller leaves stay whole.
+
+    Returns:
+        A `PartitionSpec` for each array, and None for other leaves.
+
+    Raises:
+        ValueError: An axis is not in the mesh, or `specs` does not fit a leaf.
+
+    Example:
+        >>> mesh = jax.sharding.AbstractMesh((4,), ("data",))
+        >>> specs = rsdist.shard_specs([jnp.ones((512, 256)), jnp.ones(256)], mesh, "data")
+        >>> specs == [jax.P(None, "data"), jax.P()]
+        True
+    """
+    names, min_bytes = as_tuple(axis_name), static_int("min_bytes", min_bytes)
+    if not set(names) <= set(mesh.axis_names):
+        raise ValueError(
+            f"shard_specs: axis_name={axis_name!r} is not in the mesh. Use one of its axes, "
+            f"{mesh.axis_names}."
+        )
+    arrays = split_arrays(params)
+    given = arrays.select(leaf_specs(specs, params, "shard_specs: specs"))
+    chosen = []
+    for (name, leaf), spec in zip(named_leaves(arrays.part, "params"), given, strict=True):
+        leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+        split = _checked_dimensions(name, leaf.shape, spec, mesh.shape)
+        large = math.prod(leaf.shape) * leaf.dtype.itemsize >= max(min_bytes, 1)
+        if large and not set(names) & set(sum(split, ())):
+            for index in _by_preference(split):
+                if leaf.shape[index] % _parts(split[index] + names, mesh.shape) == 0:
+                    split[index] += names
+                    break
+        # At full length, a spec lets unshard tell a stack of layers from one layer.
+        chosen.append(PartitionSpec(*(axes or None for axes in split)) if any(split) else spec)
+    return jax.tree.unflatten(jax.tree.structure(arrays.part), chosen)
+
+
+def unshard(params: Any, specs: Any, axis_name: AxisName, *, dtype: DTypeLike | None = None) -> Any:
+    """Inside the map: gathers the leaves that `specs` splits over `axis_name`.
+
+    The gradient is a reduce-scatter. Called for each layer under `jax.lax.scan` and
+    `jax.checkpoint`, it keeps one layer whole at a time.
+
+    Args:
+        params: This rank's shards. Leaves that are not arrays pass through.
+        specs: A pytree prefix of `PartitionSpec`s. If a spec has more entries than its leaf has
+            dimensions, the first are taken for those that a `scan` has removed.
+        axis_name: The mapped axis, or a tuple of them. Leaves stay split over other axes.
+        dtype: A float type to which all real floats are cast first, sharded or not. The shards
+            and their gradients are sent in it.
+
+    Returns:
+        `params`, each leaf whole along `axis_name`.
+
+    Raises:
+        ValueError: `specs` does not fit `params`, or splits a leaf so that the pieces along
+            `axis_name` do not adjoin.
+        TypeError: `dtype` is not a float type.
+
+    Example:
+        >>> whole = rsdist.simulate(lambda w: rsdist.unshard(w, jax.P("i"), "i"), "i")
+        >>> whole(jnp.array([[1.0, 2.0], [3.0, 4.0]]))[0].tolist()
+        [1.0, 2.0, 3.0, 4.0]
+    """
+    names, dtype = axis_names(axis_name), _float_type(dtype)
+    splitting_axes(specs, params, names, "unshard: specs", "params")
+    arrays = split_arrays(params)
+    given = arrays.select(leaf_specs(specs, params, "unshard: specs"))
+    wholes = []
+    for (name, leaf), spec in zip(named_leaves(arrays.part, "params"), given, strict=True):
+        if dtype is not None and is_float(leaf) and not jnp.iscomplexobj(leaf):
+            leaf = jnp.asarray(leaf).astype(dtype)
+        for axis, over in gathered_dimensions(f"unshard: {name}", np.ndim(leaf), spec, names):
+            leaf = collectives.all_gather(leaf, over, axis=axis, tiled=True, to="varying")
+        wholes.append(leaf)
+    return arrays.merge(wholes)
+
+
+def gathered_dimensions(
+    where: str, ndim: int, spec: PartitionSpec, names: Axes
+) -> list[tuple[int, Axes]]:
+    """The dimensions of a leaf that `names` split, each with those axes in the spec's order."""
+    split, found = dimensions(spec), []
+    for axis, axes in enumerate(split, min(ndim - len(split), 0)):
+        if not (over := tuple(name for name in axes if name in names)):
+            continue
+        if axis < 0:
+            raise ValueError(
+                f"{where} has {ndim} dimensions, and its spec {spec} splits one that it no longer "
+                "has. Unshard the stack before the scan, or split another dimension."
+            )
+        if axes[-len(over) :] != over:
+            raise ValueError(
+                f"{where} has the spec {spec}, so its pieces along {over} do not adjoin. Put "
+                f"{over} last in {axes}."
+            )
+        found.append((axis, over))
+    return found
+
+
+def _checked_dimensions(
+    name: str, shape: tuple[int, ...], spec: PartitionSpec, sizes: Mapping[Any, int]
+) -> list[Axes]:
+    split = dimensions(spec)
+    split += [()] * (len(shape) - len(split))
+    if (
+        len(split) > len(shape)
+        or not set(sum(split, ())) <= set(sizes)
+        or any(length % _parts(axes, sizes) for length, axes in zip(shape, split, strict=True))
+    ):
+        raise ValueError(
+            f"shard_specs: {name} has shape {shape}, which {spec} cannot split on the mesh "
+            f"{dict(sizes)}. Give it a spec whose axes divide its dimensions."
+        )
+    return split
+
+
+def _by_preference(split: list[Axes]) -> list[int]:
+    stacked = len(split) > 2
+    return sorted(range(len(split)), key=lambda i: (stacked and i == 0, bool(split[i]), i == 0))
+
+
+def _parts(axes: Axes, sizes: Mapping[Any, int]) -> int:
+    return math.prod(sizes[name] for name in axes)
+
+
+def _float_type(dtype: DTypeLike | None) -> np.dtype | None:
+    try:
+        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return None if dtype is None else jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise TypeError(f"unshard: dtype={dtype!r} is not a float type. Pass one such as jnp.bfloat16.")

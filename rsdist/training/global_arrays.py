@@ -1,0 +1,129 @@
+"""Makes arrays that span a mesh from what each process holds, and brings them back to the host."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rsdist.collectives.bits import is_key
+from rsdist.training.leaves import as_array
+from rsdist.training.models import map_arrays
+from rsdist.training.specs import dimensions
+
+
+def to_host(tree: Any) -> Any:
+    """Copies every array of `tree` whole to the host, however it is sharded.
+
+    An array with parts on other processes is gathered, so all of them must call this together.
+
+    Args:
+        tree: A pytree. Leaves that are not arrays or numbers pass through.
+
+    Returns:
+        NumPy arrays. A typed PRNG key becomes its data, which `jax.random.wrap_key_data` turns
+        back.
+
+    Raises:
+        TypeError: It is called inside `jit` or a map.
+
+    Example:
+        >>> mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+        >>> rsdist.to_host(rsdist.replicate({"w": jnp.arange(3)}, mesh=mesh))
+        {'w': array([0, 1, 2], dtype=int32)}
+    """
+
+    def fetch(leaf: Any) -> np.ndarray:
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError("to_host cannot run inside jit or a map. Call it on the step's result.")
+        leaf = as_array(leaf)
+        leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+        if isinstance(leaf, jax.Array) and not (
+            leaf.is_fully_addressable or leaf.is_fully_replicated
+        ):
+            with jax.set_mesh(None):
+                leaf = multihost_utils.process_allgather(leaf, tiled=True)
+        return np.array(leaf)
+
+    return map_arrays(fetch, tree)
+
+
+def check_mesh(caller: str, mesh: Any, devices: Any) -> None:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"{caller}: mesh={mesh!r:.80} is not a jax.sharding.Mesh of devices.")
+    if devices is not None:
+        raise ValueError(f"{caller}: pass mesh= for jit and shard_map, or devices= for pmap.")
+    if not mesh.local_devices:
+        raise ValueError(f"{caller}: this process has no device in the mesh, so leave it out.")
+
+
+def replicated(leaf: Any, mesh: Mesh) -> jax.Array:
+    """A global array with a whole copy of `leaf` on every device."""
+    sharding = NamedSharding(mesh, PartitionSpec())
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        return jax.device_put(leaf, sharding, may_alias=False)
+    return _assemble(as_array(leaf), np.shape(leaf), sharding, lambda index: index)
+
+
+class BatchLayout:
+    """Which parts of a global batch this process holds, when `spec` splits it over `mesh`."""
+
+    def __init__(self, mesh: Mesh, spec: PartitionSpec | None) -> None:
+        spec = PartitionSpec(mesh.axis_names[0]) if spec is None else spec
+        if not isinstance(spec, PartitionSpec):
+            raise TypeError(f"shard_batch: spec={spec!r:.80} is not a PartitionSpec, as P('data').")
+        self._mesh, self._entries, split = mesh, tuple(spec), dimensions(spec) or [()]
+        if not set(sum(split, ())) <= set(mesh.axis_names):
+            raise ValueError(
+                f"shard_batch: spec={spec} names an axis that is not in the mesh. Use its axes, "
+                f"{mesh.axis_names}."
+            )
+        self._counts = [math.prod(mesh.shape[name] for name in axes) for axes in split]
+        held = collections.defaultdict(set)
+        rows = self._sharding(1).devices_indices_map((self._counts[0],))
+        for device, index in rows.items():
+            held[device.process_index].add(index[0].start or 0)
+        self.own_parts = sorted(held[mesh.local_devices[0].process_index])
+        distinct = {frozenset(parts) for parts in held.values()}
+        if len({*map(len, distinct)}) > 1 or sum(map(len, distinct)) != self._counts[0]:
+            raise ValueError(
+                f"shard_batch: with spec={spec} the processes hold unequal or overlapping parts "
+                f"of the batch, {dict(held)}. Order the mesh's devices so that each process holds "
+                "equally many, and any two hold the same or none in common."
+            )
+
+    def place(self, name: str, leaf: Any) -> jax.Array:
+        """The global array of which `leaf` holds this process's parts, in order."""
+        for axis, (length, count) in enumerate(zip(leaf.shape, self._counts, strict=False)):
+            if axis and length % count:
+                raise ValueError(
+                    f"shard_batch: {name} has shape {leaf.shape}, whose axis {axis} the spec "
+                    f"cannot split in {count}. Pad it to {length + -length % count}."
+                )
+        rows = len(leaf) // len(self.own_parts)
+
+        def local(index: tuple[slice, ...]) -> tuple[slice, ...]:
+            first = rows and self.own_parts.index((index[0].start or 0) // rows) * rows
+            return slice(first, first + rows), *index[1:]
+
+        shape = (rows * self._counts[0], *leaf.shape[1:])
+        return _assemble(leaf, shape, self._sharding(leaf.ndim), local)
+
+    def _sharding(self, ndim: int) -> NamedSharding:
+        return NamedSharding(self._mesh, PartitionSpec(*self._entries[:ndim]))
+
+
+def _assemble(
+    leaf: Any, shape: tuple[int, ...], sharding: NamedSharding, local: Callable[[Any], Any]
+) -> jax.Array:
+    """Unlike `device_put`, this never talks to the other processes."""
+    with jax.set_mesh(None):
+        pieces = [
+            jax.device_put(leaf[local(index)], device, may_alias=False)
+            for device, index in sharding.addressable_devices_indices_map(shape).items()
+        ]
+        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)

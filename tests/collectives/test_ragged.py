@@ -1,0 +1,101 @@
+"""`all_to_all_ragged` and `halo_exchange` beyond the contract suite, and `all_gather`'s `to`."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import rsdist
+from tests.collectives import calls, test_derivatives
+from tests.collectives.worlds import slow
+from tests.training.maps import cuda_program
+
+
+def test_counts_show_what_was_dropped_and_traced_ones_are_clipped(worlds):
+    x = np.arange(1, 13).reshape(3, 4)
+    counts = np.int8([[3, 0, 1], [2, -5, 100], [4, 4, 4]])
+
+    def send(x, counts):
+        return rsdist.all_to_all_ragged({"x": x}, counts, "i", capacity=6)
+
+    rows, received = worlds.run("checked", 3, send, x, counts)
+    assert rows["x"].tolist() == [[1, 2, 3, 5, 6, 9], [0] * 6, [4, 7, 8, 0, 0, 0]]
+    assert received.tolist() == [[3, 2, 4], [0, 0, 0], [1, 2, 0]]
+
+
+def ragged_all_to_all(x, output, starts, lengths, targets, received, **ranks):
+    """What the documentation of `lax.ragged_all_to_all` says it does, since CPUs lack it."""
+    axis_name, groups = ranks["axis_name"], ranks["axis_index_groups"]
+    rank, places = rsdist.rank(axis_name, groups=groups), jnp.arange(len(output))
+    everyone = rsdist.all_gather((x, starts, lengths, targets), axis_name, groups=groups)
+    for sender, (rows, start, length, target) in enumerate(zip(*everyone, strict=True)):
+        inside = (places >= target[rank]) & (places < target[rank] + length[rank])
+        arriving = jnp.take(rows, places - target[rank] + start[rank], 0, mode="clip")
+        output = jnp.where(jnp.expand_dims(inside, range(1, x.ndim)), arriving, output)
+        output = jnp.where(length[rank] == received[sender], output, 99)
+    return output
+
+
+@pytest.mark.parametrize(("mode", "groups"), [("checked", None), slow("pmap", [[3, 0], [1, 2]])])
+def test_the_gpu_path_with_its_derivatives_and_under_vmap(cpu_worlds, rng, monkeypatch, mode, groups):
+    monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+    n = 2 if groups else 4
+    counts = rng.multinomial(5, [1 / (n + 1)] * (n + 1), size=n)[:, :n].tolist()
+    options = [{"counts": counts, "capacity": capacity} for capacity in (3, 9)]
+    chosen = [calls.Call("all_to_all_ragged", (5, 2), "float32", each, groups) for each in options]
+    test_derivatives.check(cpu_worlds, rng, mode, 4, chosen, test_derivatives.first_and_second)
+
+    def batched(x, counts):
+        def send(x, counts):
+            return rsdist.all_to_all_ragged(x, counts, "i", capacity=3, groups=groups)[0]
+
+        both = jax.vmap(send)(x, counts)[1], jax.vmap(send, (0, None))(x, counts[1])[1]
+        return send(x[1], counts[1]), both
+
+    x, counts = rng.normal(size=(4, 2, 5)), rng.integers(3, size=(4, 2, n))
+    alone, both = cpu_worlds.run(mode, 4, batched, x, counts, quick=True)
+    np.testing.assert_array_equal(both, [alone, alone])
+
+
+def lowered(fn):
+    text = cuda_program(fn, np.ones((64, 2), np.float32), in_specs=P("i"), out_specs=P("i"))
+    return sorted(re.findall(r"(?:stablehlo\.|@)(\w*all_\w+|reduce_scatter)", text))
+
+
+def test_on_gpus_rows_and_their_gradients_take_the_ragged_all_to_all():
+    def send(x):
+        return rsdist.all_to_all_ragged(x, (x[:, 0] > 0).astype(int), "i", capacity=5)[0]
+
+    assert lowered(send) == ["all_gather", "ragged_all_to_all"]
+    both_ways = lowered(jax.grad(lambda x: (send(x) ** 2).sum()))
+    assert both_ways == ["all_gather", "ragged_all_to_all", "ragged_all_to_all"]
+
+
+def test_the_gradient_of_a_varying_gather_is_a_reduce_scatter():
+    def gradient(**options):
+        return jax.grad(lambda x: jnp.sin(x[0, 0] * rsdist.all_gather(x, "i", **options)).sum())
+
+    assert lowered(gradient(to="varying")) == ["all_gather", "reduce_scatter"]
+    assert lowered(gradient()) == ["all_gather", "all_reduce"]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: rsdist.all_gather(x, "i", to="all"), ValueError, "'invarying' or 'varying'"),
+        (lambda x: rsdist.halo_exchange([x], "i", width=4), ValueError, r"x\[0\] has 3 rows"),
+        (lambda x: rsdist.halo_exchange(x, "i", width=-1), ValueError, "Use 0 to 3"),
+        (lambda x: rsdist.halo_exchange(x[0], "i"), ValueError, "A scalar has no axis"),
+        (lambda x: rsdist.all_to_all_ragged(x, [2, 2], "i", capacity=3), ValueError, "at most 3"),
+        (lambda x: rsdist.all_to_all_ragged(x, [1], "i", capacity=3), ValueError, "the 2 ranks"),
+        (lambda x: rsdist.all_to_all_ragged(x, x[:2], "i", capacity=3), TypeError, "integers"),
+        (lambda x: rsdist.all_to_all_ragged(x, [1, 1], "i", capacity=-1), ValueError, "negative"),
+    ],
+)
+def test_misuse(call, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(rsdist.simulate(call, "i"), np.ones((2, 3), np.float32))
