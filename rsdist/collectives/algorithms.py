@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from rsdist.collectives.arithmetic import EXTREMES, SUMS, Arithmetic
-from rsdist.collectives.axes import keeping_sharding, to_varying
+from rsdist.collectives.axes import to_varying
 from rsdist.collectives.bits import move, with_derivatives_of
 from rsdist.collectives.extremes import from_keys, to_keys
 from rsdist.collectives.ops import ReduceOp
+from rsdist.collectives.partial_maps import devices_outside, keeping_sharding
 from rsdist.collectives.teams import MeshTeam, Team, cut
 
 # Up to this size for all ranks' arrays together, one gather beats two smaller collectives.
@@ -27,6 +28,8 @@ def all_reduce(team: Team, arithmetic: Arithmetic, x: jax.Array) -> jax.Array:
     if not x.size:
         return team.empty(x.shape, like=x, shared=True)
     on_mesh, inexact = isinstance(team, MeshTeam), jnp.issubdtype(x.dtype, jnp.inexact)
+    if on_mesh and team.members.size == 1 and devices_outside() > 1:
+        return _all_reduce_in_pieces(team, arithmetic, x)  # XLA fails on this all-reduce.
     # lax has no groups under vmap, and no sum in groups while it checks what varies.
     if on_mesh or team.groups is None:
         if arithmetic.op in SUMS and not (team.groups and team.checks_vma):
@@ -54,7 +57,7 @@ def reduce_scatter(team: Team, arithmetic: Arithmetic, x: jax.Array, axis: int) 
             axis_index_groups=team.groups,
             tiled=True,
         )
-        return arithmetic.finish(keeping_sharding(scatter, arithmetic.widen(x)), team.size)
+        return arithmetic.finish(keeping_sharding(scatter, arithmetic.widen(x), axis), team.size)
     return arithmetic.fold(move(team, team.exchange, cut(x, axis, team.size)))
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from rsdist.collectives.axes import can_sum_bfloat16
 from rsdist.collectives.bits import width
 from rsdist.collectives.extremes import Sweep, sweep_extreme
 from rsdist.collectives.ops import ReduceOp
+from rsdist.collectives.partial_maps import can_sum_bfloat16
 
 SUMS = (ReduceOp.SUM, ReduceOp.MEAN)
 EXTREMES = (ReduceOp.MIN, ReduceOp.MAX)

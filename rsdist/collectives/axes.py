@@ -1,6 +1,6 @@
 """What JAX knows about named axes while it traces a function."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import jax
@@ -46,29 +46,6 @@ def other_manual_axes(names: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
     mesh = jax.sharding.get_abstract_mesh()
     others = (name for name in mesh.manual_axes if name not in names)
     return tuple(name for name in others if mesh.shape[name] > 1 or checks_vma(name))
-
-
-def has_auto_axes() -> bool:
-    """Whether the compiler may split an array over devices in a way that its type does not show."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
-
-
-def can_sum_bfloat16() -> bool:
-    """Before JAX 0.12, such a sum aborts the CPU compiler unless all axes of the mesh are manual."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if jax.__version_info__ >= (0, 12) or not (mesh.auto_axes or mesh.explicit_axes):
-        return True
-    return jax.default_backend() != "cpu"
-
-
-def keeping_sharding(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """`collective(x)`. Before JAX 0.12 no reduce-scatter lowers if its type shows a sharding."""
-    spec = jax.typeof(x).sharding.spec
-    if jax.__version_info__ >= (0, 12) or not any(spec):
-        return collective(x)
-    explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    return jax.sharding.auto_axes(collective, axes=explicit, out_sharding=spec)(x)
 
 
 def varying_axes(x: jax.typing.ArrayLike) -> frozenset[Hashable]:

@@ -7,8 +7,9 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from rsdist.collectives.axes import has_auto_axes, varying_axes
+from rsdist.collectives.axes import varying_axes
 from rsdist.collectives.bits import with_derivatives_of
+from rsdist.collectives.partial_maps import has_auto_axes
 
 
 def map_in_buckets(

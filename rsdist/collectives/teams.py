@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +20,13 @@ from rsdist.collectives.arguments import Groups, Pairs, check_groups
 from rsdist.collectives.axes import (
     AxisName,
     axis_names,
-    can_sum_bfloat16,
     checks_vma,
-    keeping_sharding,
     mesh_axes,
     to_varying,
     varying_axes,
 )
 from rsdist.collectives.grouped_exchange import grouped_exchange
+from rsdist.collectives.partial_maps import can_sum_bfloat16, keeping_sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +107,15 @@ class MeshTeam(Team):
             return self._gather(x.astype(jnp.float32), axis, varying).astype(x.dtype)
         # Without check_vma, the invarying form has the wrong derivative.
         to = "varying" if varying or self.groups or not self.checks_vma else "invarying"
-        options: dict[str, Any] = {"axis": axis, "axis_index_groups": self.groups, "to": to}
-        return keeping_sharding(lambda x: lax.all_gather(x, self.names, tiled=True, **options), x)
+        gather = functools.partial(
+            lax.all_gather,
+            axis_name=self.names,
+            axis=axis,
+            tiled=True,
+            axis_index_groups=self.groups,
+            to=to,
+        )
+        return keeping_sharding(gather, x, axis)
 
     def _exchange(self, x: jax.Array, split_axis: int, concat_axis: int) -> jax.Array:
         if self.groups is None:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from rsdist import collectives
 from rsdist.collectives.arguments import static_int
-from rsdist.collectives.axes import AxisName, axis_names
+from rsdist.collectives.axes import AxisName, axis_names, is_bound
 from rsdist.training.leaves import named_leaves
 from rsdist.training.models import is_float, split_arrays
 from rsdist.training.specs import Axes, as_tuple, dimensions, leaf_specs, splitting_axes
@@ -128,10 +128,15 @@ def gathered_dimensions(
                 f"{where} has {ndim} dimensions, and its spec {spec} splits one that it no longer "
                 "has. Unshard the stack before the scan, or split another dimension."
             )
-        if axes[-len(over) :] != over:
+        if tuple(filter(is_bound, axes))[-len(over) :] != over:
             raise ValueError(
                 f"{where} has the spec {spec}, so its pieces along {over} do not adjoin. Put "
                 f"{over} last in {axes}."
+            )
+        if axes[0] in jax.sharding.get_abstract_mesh().explicit_axes:
+            raise ValueError(
+                f"{where} has the spec {spec}, but shard_map takes a dimension's manual axes "
+                f"before its explicit ones. Put {over} first in {axes}."
             )
         found.append((axis, over))
     return found

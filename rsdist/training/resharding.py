@@ -11,7 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from rsdist import collectives
-from rsdist.collectives.axes import has_auto_axes, to_varying
+from rsdist.collectives.axes import to_varying
+from rsdist.collectives.partial_maps import has_auto_axes
 from rsdist.training.fsdp import gathered_dimensions, unshard
 from rsdist.training.leaves import named_leaves
 from rsdist.training.shards import Cutter
@@ -25,7 +26,9 @@ def follow(state: Any, shards: Any, owners: list[int | None]) -> Any:
     (leaves, structure), params = jax.tree.flatten(state), jax.tree.leaves(shards)
     pairs = zip(leaves, owners, strict=True)
     # The compiler passes shardings along this choice before it sees that there is none.
-    return structure.unflatten(x if i is None else jnp.where(params[i] == 0, x, x) for x, i in pairs)
+    return structure.unflatten(
+        x if i is None else jnp.where(params[i] == 0, x, x) for x, i in pairs
+    )
 
 
 def pieces_of(cutter: Cutter, wholes: Any, specs: Any) -> Any:

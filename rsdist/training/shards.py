@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec
 
 from rsdist import collectives
 from rsdist.collectives.axes import AxisName, axis_names, mesh_axes, to_varying, varying_axes
+from rsdist.collectives.partial_maps import devices_outside, has_auto_axes
 from rsdist.training.averaging import LARGEST_JOINED_BYTES
 
 
@@ -66,10 +67,8 @@ class Cutter:
 
     @classmethod
     def here(cls, axis_name: AxisName) -> "Cutter":
-        mesh = jax.sharding.get_abstract_mesh()
-        outside = math.prod(mesh.shape[name] for name in mesh.auto_axes + mesh.explicit_axes)
         names = axis_names(axis_name)
-        return cls(names, collectives.size(names), outside if mesh_axes(names) else 1)
+        return cls(names, collectives.size(names), devices_outside() if mesh_axes(names) else 1)
 
     def strided_axis(self, shape: tuple[int, ...]) -> int | None:
         """The axis along which a leaf is dealt out to the ranks, or None if it is flattened."""
@@ -95,7 +94,7 @@ class Cutter:
 
     def scatter(self, leaves: list[jax.Array], **options: Any) -> list[jax.Array]:
         """This rank's shard of each leaf's reduction over the ranks."""
-        reduce = functools.partial(collectives.reduce_scatter, axis_name=self.names, **options)
+        reduce = functools.partial(self._reduce_scatter, **options)
         totals = _each(reduce, [self._pieces(leaf) for leaf in leaves], LARGEST_JOINED_BYTES)
         return [t.reshape(self.shard_shape(x.shape)) for t, x in zip(totals, leaves, strict=True)]
 
@@ -104,7 +103,7 @@ class Cutter:
         axes = [self.strided_axis(whole.shape) for whole in wholes]
         pairs = zip(shards, axes, strict=True)
         gathered = _each(
-            functools.partial(collectives.all_gather, axis_name=self.names),
+            self._all_gather,
             [(_flat(shard), 0) if axis is None else (shard, axis + 1) for shard, axis in pairs],
             LARGEST_JOINED_BYTES // self.ranks,
         )
@@ -112,6 +111,21 @@ class Cutter:
             _reshape(rows.ravel()[: x.size] if axis is None else rows, x.shape, _explicit_spec(x))
             for rows, x, axis in zip(gathered, wholes, axes, strict=True)
         ]
+
+    # Over auto axes, only an all-reduce leaves an array sharded.
+    def _reduce_scatter(self, pieces: jax.Array, axis: int, **options: Any) -> jax.Array:
+        if not (axis and has_auto_axes()):
+            return collectives.reduce_scatter(pieces, self.names, axis=axis, **options)
+        totals = to_varying(collectives.all_reduce(pieces, self.names, **options), self.names)
+        return lax.dynamic_index_in_dim(totals, collectives.rank(self.names), axis, keepdims=False)
+
+    def _all_gather(self, shard: jax.Array, axis: int) -> jax.Array:
+        if not (axis and has_auto_axes()):
+            return collectives.all_gather(shard, self.names, axis=axis)
+        own = jnp.arange(self.ranks) == collectives.rank(self.names)
+        own = own.reshape(-1, *[1] * (shard.ndim - axis))
+        padded = jnp.where(own, jnp.expand_dims(shard, axis), jnp.zeros((), shard.dtype))
+        return collectives.all_reduce(padded, self.names)
 
     def _pieces(self, leaf: jax.Array) -> tuple[jax.Array, int]:
         """All ranks' shards in one array, and its axis over the ranks: 0 if they are flat."""

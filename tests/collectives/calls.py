@@ -143,7 +143,9 @@ def moves(rng, n, dtype, shape=(2, 3)):
         yield Call("all_to_all_ragged", (rows, *shape[1:]), dtype, options)
         axis = _axis(rng, len(shape))
         width = min(shape[axis], int(rng.integers(1, 3)))
-        yield Call("halo_exchange", shape, dtype, {"width": width, "axis": axis, "wrap": _flip(rng)})
+        yield Call(
+            "halo_exchange", shape, dtype, {"width": width, "axis": axis, "wrap": _flip(rng)}
+        )
 
 
 def every_function(rng, n, dtype, shape=(2, 3), ops=None):

@@ -40,7 +40,9 @@ def ragged_all_to_all(x, output, starts, lengths, targets, received, **ranks):
 
 
 @pytest.mark.parametrize(("mode", "groups"), [("checked", None), slow("pmap", [[3, 0], [1, 2]])])
-def test_the_gpu_path_with_its_derivatives_and_under_vmap(cpu_worlds, rng, monkeypatch, mode, groups):
+def test_the_gpu_path_with_its_derivatives_and_under_vmap(
+    cpu_worlds, rng, monkeypatch, mode, groups
+):
     monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
     n = 2 if groups else 4

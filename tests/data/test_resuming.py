@@ -2,7 +2,10 @@ import itertools
 import json
 import pickle
 import random
+from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from rsdist import DistributedSampler
@@ -23,6 +26,28 @@ def test_a_state_of_the_first_release_resumes(size):
     sampler.load_state_dict(json.loads(FROZEN % size))
     assert sampler.state_dict() == json.loads(FROZEN % size)
     assert take(sampler, 4) == FROZEN_NEXT[size]
+
+
+@pytest.mark.parametrize("name", ["state_1.json", "state_1.pickle", "sampler_1.pickle"])
+def test_files_of_the_first_release_open(name):
+    stored = (Path(__file__).with_name("stored") / name).read_bytes()
+    saved = json.loads(stored) if name.endswith("json") else pickle.loads(stored)
+    sampler = DistributedSampler(20, 2, 1)
+    sampler.load_state_dict(saved if isinstance(saved, dict) else saved.state_dict())
+    assert take(sampler, 4) == FROZEN_NEXT[20]
+    if not isinstance(saved, dict):
+        saved.set_epoch(3)
+        assert [saved[step] for step in range(2, 6)] == list(saved)[2:6] == FROZEN_NEXT[20]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [float, np.float32, np.asarray, lambda x: [x], np.atleast_1d, lambda x: jnp.full((4, 1), x)],
+)
+def test_a_state_loads_as_checkpoint_libraries_return_it(convert):
+    state, sampler = json.loads(FROZEN % 20), DistributedSampler(20, 2, 1)
+    sampler.load_state_dict({name: convert(value) for name, value in state.items()})
+    assert json.dumps(sampler.state_dict()) == json.dumps(state)
 
 
 @pytest.mark.parametrize("set_epoch", [False, True])
@@ -115,6 +140,8 @@ def test_it_pickles_inside_a_pass():
         ({"num_replicas": 3}, "blocks differ"),
         ({"position": -1}, "position"),
         ({"position": 12}, "past the end"),
+        ({"position": np.array([2, 4])}, "one number is needed"),
+        ({"seed": np.float32(2**24 + 1)}, "may have rounded it"),
         ({"version": None}, "Expected the dict"),
         ({"epoch": None}, "lacks epoch"),
     ],

@@ -35,7 +35,11 @@ class Case:
         self.tensor = draw.random() < 0.8
         self.microbatches = draw.choice([1, 2])
         self.dtype = draw.choice(["float32"] * 3 + ["bfloat16"])
-        self.wire = None if self.strategy == "jit" else draw.choice([None, None, None, "float16", "bfloat16"])
+        self.wire = (
+            None
+            if self.strategy == "jit"
+            else draw.choice([None, None, None, "float16", "bfloat16"])
+        )
         self.min_bytes = draw.choice([0, 100])
         width, hidden = draw.choice([5, 12]), draw.choice([4, 24])
         shapes = {"up": (width, hidden), "inner": (hidden,), "down": (hidden, 6), "out": (6,)}
@@ -58,13 +62,18 @@ class Case:
         step = two_steps(jax.value_and_grad(loss), optimizer)
         return quick_jit(step)(jax.tree.map(np.float32, self.params), (self.x, self.mask))
 
-    def on_the_mesh(self):
-        mesh = grid(*self.shape, self.kind)
+    def specs(self):
         specs = TENSOR_SPECS if self.tensor else dict.fromkeys(TENSOR_SPECS, P())
         if self.strategy == "fsdp" or (self.strategy, self.kind) == ("jit", "auto"):
-            free = {"inner": P("model")} if self.kind != "manual" and self.tensor else {}
             options = {"specs": specs, "min_bytes": self.min_bytes}
-            specs = rsdist.shard_specs(self.params, mesh, "data", **options) | free
+            specs = rsdist.shard_specs(self.params, grid(*self.shape), "data", **options)
+        if self.kind == "explicit":  # JAX takes manual axes before explicit ones.
+            swap = {("model", "data"): ("data", "model")}
+            specs = {name: P(*(swap.get(e, e) for e in spec)) for name, spec in specs.items()}
+        return specs
+
+    def on_the_mesh(self):
+        mesh, specs = grid(*self.shape, self.kind), self.specs()
         params = place(self.params, mesh, specs)
         step = self.under_jit(specs) if self.strategy == "jit" else self.in_a_map(specs)
         batch = rsdist.shard_batch(self.x, self.mask, mesh=mesh)
@@ -96,7 +105,9 @@ class Case:
         )
         if zero:
             options = {"wire_dtype": self.wire, "specs": specs if self.told else None}
-            optimizer = rsdist.optax.sharded(PLAIN, "data", MAX_NORM, skip_nonfinite=True, **options)
+            optimizer = rsdist.optax.sharded(
+                PLAIN, "data", MAX_NORM, skip_nonfinite=True, **options
+            )
         else:
             clip = rsdist.optax.clip_by_global_norm(MAX_NORM, "data", sharded=specs)
             optimizer = optax.chain(clip, PLAIN)

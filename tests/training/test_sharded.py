@@ -1,5 +1,7 @@
+import pickle
 import re
 import sys
+from pathlib import Path
 
 import flax.serialization
 import jax
@@ -172,6 +174,21 @@ def test_shards_of_the_first_release_are_still_read():
     with pytest.raises(ValueError, match=r"trace has shape \(2, 1\).*number of ranks"):
         half = jax.tree.map(lambda leaf: leaf[:2], (state, params))
         jax.eval_shape(rsdist.simulate(optimizer.gather, "i"), *half)
+
+
+@pytest.mark.parametrize("kind", ["msgpack", "pickle"])
+def test_files_of_the_first_release_open(kind):
+    # Adam's state on four ranks, after one step on this gradient.
+    grads = {"w": np.float32([[1, 2, 3], [4, 5, 6]]), "b": np.float32(7)}
+    stored = (Path(__file__).with_name("stored") / f"sharded_state_1.{kind}").read_bytes()
+    plain, params = optax.adam(0.1), jax.tree.map(lambda x: np.stack([x] * 4), grads)
+    optimizer = rsdist.optax.sharded(plain, "i")
+    template = jax.eval_shape(rsdist.simulate(optimizer.init, "i"), params)
+    read = (
+        pickle.loads if kind == "pickle" else lambda b: flax.serialization.from_bytes(template, b)
+    )
+    whole = jax.jit(rsdist.simulate(optimizer.gather, "i"))(read(stored), params)
+    assert_on_every_rank(whole, jax.jit(plain.update)(grads, plain.init(grads))[1])
 
 
 def test_mixed_dtypes_and_large_and_empty_leaves():

@@ -106,7 +106,12 @@ def test_each_collective_names_its_mesh_axes():
 
     shuffled = jax.sharding.Mesh(grid().devices[::-1, [2, 0, 3, 1]], ("a", "b"))
     rows = explain(jax.shard_map(step, mesh=shuffled, in_specs=P(), out_specs=P(("a", "b"))), X)
-    assert {row.bytes: row.axes for row in rows} == {4: ("a", "b"), 8: ("a",), 12: ("b",), 16: ("b",)}
+    assert {row.bytes: row.axes for row in rows} == {
+        4: ("a", "b"),
+        8: ("a",),
+        12: ("b",),
+        16: ("b",),
+    }
     for axis in "ab":
         split = jax.device_put(X, jax.NamedSharding(grid(), P(axis)))
         assert [row.axes for row in explain(lambda x: x.sum(0), split)] == [(axis,)]

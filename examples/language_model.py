@@ -1,0 +1,224 @@
+"""Trains a small GPT with data, fully sharded and tensor parallelism, as one device would.
+
+The text is Python's own reference manual, (c) Python Software Foundation, which comes with Python.
+Run it with `python` or under any launcher, such as `rsdist run -n 2`.
+"""
+
+import argparse
+import os
+import time
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from flax import nnx
+from jax import P
+
+import rsdist
+import rsdist.optax
+
+WIDTH, HEAD, LENGTH = 96, 24, 64
+# Heads and hidden units are split over "model". The first axis of each weight is the layers.
+COLUMNS, ROWS = P(None, None, "model"), P(None, "model", None)
+TENSOR_SPECS = {"qkv": COLUMNS, "out": ROWS, "up": COLUMNS, "down": ROWS}
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.norm1, self.norm2 = nnx.RMSNorm(WIDTH, rngs=rngs), nnx.RMSNorm(WIDTH, rngs=rngs)
+        self.qkv = nnx.Linear(WIDTH, 3 * WIDTH, use_bias=False, rngs=rngs)
+        self.out = nnx.Linear(WIDTH, WIDTH, use_bias=False, rngs=rngs)
+        self.up = nnx.Linear(WIDTH, 4 * WIDTH, use_bias=False, rngs=rngs)
+        self.down = nnx.Linear(4 * WIDTH, WIDTH, use_bias=False, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1)
+
+    def __call__(self, x, key):
+        def join(part, site):
+            y = rsdist.all_reduce(part, "model")
+            return y if key is None else self.dropout(y, rngs=jax.random.fold_in(key, site))
+
+        q, k, v = jnp.split(self.qkv(self.norm1(x)).reshape(LENGTH, -1, 3 * HEAD), 3, axis=-1)
+        heads = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += join(self.out(heads.reshape(LENGTH, -1)), 0)
+        return x + join(self.down(nnx.gelu(self.up(self.norm2(x)))), 1)
+
+
+class GPT(nnx.Module):
+    def __init__(self, layers, rngs):
+        self.embed = nnx.Embed(256, WIDTH, rngs=rngs)
+        self.position = nnx.Embed(LENGTH, WIDTH, rngs=rngs)
+        self.blocks = jax.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), layers))
+        self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
+
+    def __call__(self, tokens, specs, dtype, keys=None):
+        """The logits. With a dropout key for each line, the split of the batch does not matter."""
+
+        def whole(name, module=None):
+            module = getattr(self, name) if module is None else module
+            return rsdist.unshard(module, getattr(specs, name), "data", dtype=dtype)
+
+        @jax.checkpoint  # gathers the layer again for its gradient, so that none is kept whole
+        def layer(carry, shards):
+            x, keys = carry
+            x = jax.vmap(whole("blocks", shards))(x, keys)
+            return (x, jax.tree.map(jax.vmap(lambda key: jax.random.fold_in(key, 2)), keys)), None
+
+        embedding = whole("embed").embedding[...]  # tied: it also makes the logits
+        x = embedding[tokens] + whole("position").embedding[...]
+        (x, _), _ = jax.lax.scan(layer, (x, keys), self.blocks)
+        return (whole("norm")(x) @ embedding.T).astype(jnp.float32)
+
+
+def load_text():
+    """Lines of bytes, between newlines and padded with zeros: for training, and held out."""
+    lines = dict.fromkeys(line.strip() for text in topics.values() for line in text.splitlines())
+    padded = [f"\n{line}\n".encode().ljust(LENGTH + 1, b"\0")[: LENGTH + 1] for line in lines]
+    tokens = np.frombuffer(b"".join(padded), np.uint8).reshape(-1, LENGTH + 1).astype(np.int32)
+    held_out = np.arange(len(tokens)) % 50 == 0
+    return tokens[~held_out], tokens[held_out]
+
+
+def build(mesh, args):
+    """The functions that create the state, train, evaluate and write."""
+    adam = optax.adamw(optax.warmup_constant_schedule(1e-3, 1e-2, 20))
+
+    def create():
+        model = GPT(args.layers, nnx.Rngs(0))
+        return model, adam.init(model)
+
+    def tensor_spec(path, _):
+        names = jax.tree_util.keystr(path)
+        return next((spec for name, spec in TENSOR_SPECS.items() if f".{name}." in names), P())
+
+    shapes = jax.eval_shape(create)
+    state_specs = jax.tree.map_with_path(tensor_spec, shapes)
+    if args.fsdp:
+        state_specs = rsdist.shard_specs(shapes, mesh, "data", specs=state_specs, min_bytes=2**12)
+    specs = state_specs[0]
+
+    def token_losses(model, lines, mask, keys=None):
+        logits, targets = model(lines[:, :-1], specs, args.dtype, keys), lines[:, 1:]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        return losses, mask[:, None] & (targets != 0)
+
+    def loss_sum_and_count(model, batch):
+        (lines, seeds), mask = batch
+        losses, counted = token_losses(model, lines, mask, jax.vmap(jax.random.key)(seeds))
+        return (losses * counted).sum(), counted.sum()
+
+    def train(state, batch):
+        model, adam_state = state
+        loss, grads = rsdist.value_and_grad(
+            loss_sum_and_count, "data", weighted=True, microbatches=args.microbatches, sharded=specs
+        )(model, batch)
+        grads, _ = rsdist.optax.clip_by_global_norm(1.0, "data", sharded=specs).update(grads, ())
+        updates, adam_state = adam.update(grads, adam_state, model)
+        return (optax.apply_updates(model, updates), adam_state), loss
+
+    def evaluate(state, batch):
+        return rsdist.weighted_mean(*token_losses(state[0], *batch), "data")
+
+    def write(state, lines):
+        def extend(place, lines):
+            logits = state[0](lines, specs, args.dtype)[:, place - 1]
+            return lines.at[:, place].set(jax.random.categorical(jax.random.key(place), 2 * logits))
+
+        return jax.lax.fori_loop(1, LENGTH, extend, lines)
+
+    def on_mesh(fn, out_specs, **options):
+        in_specs = state_specs, P("data")
+        return jax.jit(
+            jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs), **options
+        )
+
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), state_specs)
+    return (
+        jax.jit(create, out_shardings=shardings),
+        on_mesh(train, (state_specs, P()), donate_argnums=0),
+        on_mesh(evaluate, P()),
+        on_mesh(write, P("data")),
+    )
+
+
+def run(mesh, args):
+    create, train, evaluate, write = build(mesh, args)
+    say = print if jax.process_index() == 0 else lambda *_: None
+    lines, held_out = load_text()
+    # Processes that hold the same rows of the mesh read the same lines.
+    readers = min(mesh.shape["data"], jax.process_count())
+    reader = jax.process_index() * readers // jax.process_count()
+    sampler = rsdist.DistributedSampler(lines, readers, reader)
+
+    state, step = create(), 0
+    saver = args.checkpoint and ocp.CheckpointManager(os.path.abspath(args.checkpoint))
+    if saver and (step := saver.latest_step() or 0):
+        wanted = {"state": ocp.args.StandardRestore(state), "sampler": ocp.args.JsonRestore()}
+        saved = saver.restore(step, args=ocp.args.Composite(**wanted))
+        state = saved["state"]
+        sampler.load_state_dict(saved["sampler"])
+
+    say(f"Training on {dict(mesh.shape)} from step {step}.")
+    times = []
+    while step < args.steps:
+        for indices, mask in sampler.batches(args.batch_size // readers):
+            seeds = sampler.epoch * len(lines) + indices
+            batch = rsdist.shard_batch((lines[indices], seeds), mask, mesh=mesh)
+            state, loss = jax.block_until_ready(train(state, batch))
+            step += 1
+            times.append(time.perf_counter())
+            if step % args.log_every == 0:
+                say(f"Step {step}: loss {loss:.5f}")
+            if saver and (step % 100 == 0 or step == args.steps):
+                position = ocp.args.JsonSave(sampler.state_dict())
+                items = ocp.args.Composite(state=ocp.args.StandardSave(state), sampler=position)
+                saver.save(step, args=items)
+            if step == args.steps:
+                break
+        sampler.set_epoch(sampler.epoch + 1)
+    if saver:
+        saver.close()
+
+    if len(times) > 1:  # The first step compiles.
+        tokens = args.batch_size * np.count_nonzero(lines[:, 1:]) / len(lines)
+        say(f"{tokens / np.diff(times).mean():,.0f} tokens a second")
+    ((indices, mask),) = rsdist.DistributedSampler(held_out, readers, reader).batches(len(held_out))
+    loss = evaluate(state, rsdist.shard_batch(held_out[indices], mask, mesh=mesh))
+    say(f"Held-out loss: {loss:.5f}")
+    prompt, _ = rsdist.shard_batch(np.full((1, LENGTH), ord("\n")), mesh=mesh)
+    sample = bytes(rsdist.to_host(write(state, prompt))[0].tolist())
+    say(f"Sample: {sample.decode(errors='replace').strip()!r}")
+
+
+def parse(words=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tensor", type=int, default=1, choices=[1, 2, 4], help="devices a layer")
+    parser.add_argument("--fsdp", action="store_true", help="shard the state over the data axis")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--batch-size", type=int, default=48, help="lines, over all processes")
+    parser.add_argument("--microbatches", type=int, default=2)
+    parser.add_argument("--log-every", type=int, default=20)
+    parser.add_argument("--checkpoint", help="a directory to save in, and to resume from")
+    parser.add_argument("--cpu-devices", type=int, default=4, help="in each process, without GPUs")
+    return parser.parse_args(words)
+
+
+def main():
+    args = parse()
+    jax.config.update("jax_num_cpu_devices", args.cpu_devices)
+    rsdist.initialize()
+    data, processes = jax.device_count() // args.tensor, jax.process_count()
+    if jax.device_count() % args.tensor or (data % processes and processes % data):
+        raise SystemExit(f"--tensor {args.tensor} does not divide these devices evenly.")
+    if args.batch_size % (data * args.microbatches):
+        raise SystemExit(f"--batch-size must be a multiple of {data * args.microbatches}.")
+    run(jax.sharding.Mesh(np.reshape(jax.devices(), (data, -1)), ("data", "model")), args)
+    rsdist.shutdown()
+
+
+if __name__ == "__main__":
+    main()
