@@ -53,7 +53,9 @@ def rivals(mesh, shapes, batch):
         return jax.tree.map(lambda w: lax.all_gather(w, "data", tiled=True), shards)
 
     def by_hand(params, x):
-        return jax.value_and_grad(lambda p: lax.pmean(loss_of(gather_by_hand)(p, x), "data"))(params)
+        return jax.value_and_grad(lambda p: lax.pmean(loss_of(gather_by_hand)(p, x), "data"))(
+            params
+        )
 
     def mapped(gradient):
         in_out = {"in_specs": (specs, P("data")), "out_specs": (specs, P())}

@@ -11,7 +11,7 @@ from rsdist.training.averaging import read_wire_dtype
 from rsdist.training.models import split_floats
 from rsdist.training.norms import clipped
 from rsdist.training.shards import ShardedState
-from rsdist.training.wrappers import refuse_deciding_alone
+from rsdist.training.wrappers import refuse_acting_alone
 from rsdist.training.zero import ShardedOptimizer
 
 try:
@@ -75,9 +75,7 @@ def synchronized(optimizer: Any, axis_name: AxisName) -> optax.GradientTransform
     inner = _with_extra_args(optimizer)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        refuse_deciding_alone(
-            "rsdist.optax.synchronized", "Put that wrapper inside, where it sees the mean gradient."
-        )
+        refuse_acting_alone("rsdist.optax.synchronized", axis_name)
         grads = sync_gradients(updates, axis_name)
         return inner.update(grads, state, split_floats(params).part, **extra)
 

@@ -7,22 +7,30 @@ import inspect
 from collections.abc import Iterator
 from types import FrameType
 
+from rsdist.collectives.axes import AxisName, checks_vma
 
-def refuse_deciding_alone(optimizer: str, fix: str) -> None:
-    """Refuses a wrapper that skips a step by this rank's own gradient."""
+_INSIDE = "Put that wrapper inside rsdist.optax.synchronized, where it sees the mean gradient."
+
+
+def refuse_acting_alone(optimizer: str, axis_name: AxisName, to_skip: str = _INSIDE) -> None:
+    """Refuses a wrapper that acts on this rank's own gradient. `to_skip` says how to skip steps."""
     for name, frame in _callers():
         # MultiSteps has a skip state only if it was given a should_skip_update_fn.
         if name == "apply_if_finite" or (name == "MultiSteps" and frame.f_locals.get("skip_state")):
-            raise ValueError(
-                f"optax.{name} around {optimizer} lets each rank decide alone whether to skip a "
-                f"step, so the ranks' collectives would pair up wrongly. {fix}"
-            )
+            problem = f"lets each rank decide alone whether to skip a step. {to_skip}"
+        elif name in ("mechanize", "conditionally_transform"):
+            problem = f"uses each rank's own gradient, so the ranks would drift apart. {_INSIDE}"
+        elif name == "conditionally_mask" and checks_vma(axis_name):
+            problem = f"has branches that check_vma types differently. {_INSIDE}"
+        else:
+            continue
+        raise ValueError(f"optax.{name} around {optimizer} {problem}")
 
 
 def refuse_changing_state() -> None:
     """Refuses a wrapper that needs the state to keep its structure in an update."""
     for name, _ in _callers():
-        if name in ("Optimizer", "MultiSteps", "conditionally_mask", "conditionally_transform"):
+        if name in ("Optimizer", "MultiSteps", "conditionally_mask"):
             wrapper = "nnx.Optimizer" if name == "Optimizer" else f"optax.{name}"
             raise ValueError(
                 "rsdist.optax.sharded was initialised outside the map, so its state is whole, and "

@@ -60,7 +60,7 @@ class ShardedOptimizer:
         return _store(cutter, resharding.follow(self.inner.init(own), own, self._owners(params)))
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        wrappers.refuse_deciding_alone(_NAME, "Pass skip_nonfinite=True to it instead.")
+        wrappers.refuse_acting_alone(_NAME, self.axis_name, "Pass skip_nonfinite=True instead.")
         check_per_rank(updates, self.axis_name, _NAME)
         if not isinstance(state, ShardedState):
             wrappers.refuse_changing_state()
@@ -79,10 +79,8 @@ class ShardedOptimizer:
         if self.max_norm is not None:
             norm = norm_of_shards(grads, [names + axes for axes in splits])
             grads = clipped(grads, norm, self.max_norm)
-        # Like the state, extra arguments are typed as varying, so that branches agree in type.
-        extra = jax.tree.map(lambda x: to_varying(x, names) if _is_traced(x) else x, extra)
         own = cutter.own(params)
-        steps, new = self.inner.update(structure.unflatten(grads), old, own, **extra)
+        steps, new = self._step(structure.unflatten(grads), old, own, extra)
         if skip is not None:
             steps = jax.tree.map(lambda step: jnp.where(skip, 0, step), steps)
             new = jax.tree.map(lambda old, new: jnp.where(skip, old, new), old, new)
@@ -123,6 +121,19 @@ class ShardedOptimizer:
         wanted = leaf_specs(specs, parts, f"{_NAME}: specs")
         cut = [owner is not None for owner in owners]
         return structure.unflatten(resharding.from_shards(cutter, shards, wholes, wanted, cut))
+
+    def _step(self, grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> Any:
+        try:
+            return self.inner.update(grads, state, params, **extra)
+        except TypeError as error:
+            # It has been traced on these shapes already, so only their types can be at fault.
+            if not checks_vma(self.axis_name):
+                raise
+            raise ValueError(
+                f"{_NAME}: check_vma types the whole state as varying, and this optimizer's "
+                "branches then differ in type. Chain that part after sharded, or pass "
+                "check_vma=False to shard_map."
+            ) from error
 
     def _owners(self, params: Any) -> list[int | None]:
         """For each leaf of the state, the parameter that it follows; None for a step count."""

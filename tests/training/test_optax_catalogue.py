@@ -27,7 +27,7 @@ WRAPPERS = {
     "skip_not_finite": lambda inner: optax.MultiSteps(inner, 2, True, optax.skip_not_finite),
     "apply_if_finite": lambda inner: optax.apply_if_finite(inner, 2),
     "conditionally_mask": lambda inner: optax.conditionally_mask(inner, lambda step: step != 1),
-    "conditionally_transform": lambda x: optax.conditionally_transform(x, lambda step: step >= 0),
+    "conditionally_transform": lambda x: optax.conditionally_transform(x, lambda step: step != 1),
     "inject_hyperparams": lambda inner: optax.inject_hyperparams(lambda rate: inner)(rate=0.1),
     "schedule_free": lambda inner: optax.contrib.schedule_free(inner, 0.1),
     "mechanize": optax.contrib.mechanize,
@@ -80,7 +80,7 @@ def check(ours, plain, mode, outside=False):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Specifying a key")
 @pytest.mark.parametrize("make", list(optimizers()))
 def test_every_optimizer(make):
     try:

@@ -5,6 +5,7 @@ import sys
 import jax
 import numpy as np
 import optax
+from jax import P
 
 import rsdist
 import rsdist.optax
@@ -34,6 +35,28 @@ def placement():
     np.testing.assert_allclose(loss, jax.jit(model.loss)(PARAMS, data), rtol=1e-5)
 
 
+def global_arrays():
+    """With "model" across the processes, all pass the same rows. With "data", each its own."""
+    x, processes = normal(0, 24, 4), jax.process_count()
+    devices = np.reshape(jax.devices(), (processes, -1))
+    for names, rows in [
+        (("data", "model"), np.split(x, processes)[jax.process_index()]),
+        (("model", "data"), x),
+    ]:
+        mesh = jax.sharding.Mesh(devices, names)
+        batch, mask = rsdist.shard_batch(rows, mesh=mesh, spec=P("data"))
+        scale, key = rsdist.replicate((2.0, jax.random.key(3)), mesh=mesh)
+        got = rsdist.to_host((batch, mask, jax.jit(jax.numpy.multiply)(scale, batch), key))
+        np.testing.assert_equal(got, (x, np.ones(24, bool), 2 * x, np.uint32([0, 3])))
+
+    mesh = jax.sharding.Mesh(devices[::-1], ("far", "near"))
+    for axis in (name for name, size in mesh.shape.items() if size > 1):
+        total = jax.shard_map(
+            lambda x, a=axis: rsdist.all_reduce(x, a), mesh=mesh, in_specs=P(axis), out_specs=P()
+        )
+        assert [row.axes for row in rsdist.explain(total, x)] == [(axis,)]
+
+
 def sharded_optimizer(plain, max_norm=None):
     optimizer, batches = rsdist.optax.sharded(plain, "i", max_norm), normal(1, 20, 12, 5)
 
@@ -56,6 +79,7 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
     rsdist.initialize()
     placement()
+    global_arrays()
     sharded_optimizer(optax.adamw(0.02, weight_decay=0.1), max_norm=0.5)
     if "all" in sys.argv:
         sharded_optimizer(optax.sgd(0.01, momentum=0.9))

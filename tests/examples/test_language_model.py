@@ -1,0 +1,101 @@
+"""The language model's losses equal one device's, however it is split, stopped and resumed."""
+
+import collections
+import contextlib
+import functools
+import io
+import re
+import runpy
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from tests.processes import ROOT, run
+from tests.training.maps import grid
+
+pytestmark = [pytest.mark.nnx, pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")]
+
+SCRIPT = ROOT / "examples/language_model.py"
+SMALL = ["--log-every", "1", "--batch-size", "24"]
+# bfloat16 rounds each rank's part of a sum, so its last bits depend on the split.
+TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-3}
+
+
+@functools.cache
+def example():
+    return runpy.run_path(str(SCRIPT))
+
+
+def options(dtype, steps=4):
+    return [*SMALL, "--dtype", dtype, "--steps", str(steps)]
+
+
+def losses(output):
+    """Of each step, and then the held-out one."""
+    assert re.search(r"\d tokens a second\n.*\n.*Sample: .+", output)
+    return [float(loss) for loss in re.findall(r"loss:? (\d\.\d+)", output)]
+
+
+def in_this_process(mesh, words):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        example()["run"](mesh, example()["parse"](words))
+    return losses(output.getvalue())
+
+
+@functools.cache
+def on_one_device(dtype):
+    return in_this_process(grid(1, 1), [*options(dtype), "--microbatches", "1"])
+
+
+def launched(processes, devices, *words):
+    launcher = sys.executable, "-m", "rsdist", "run", "-n", processes
+    return losses(run(*launcher, SCRIPT, "--cpu-devices", devices, *words, deadline=280).stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("mesh", ["4x1", "4x1 --fsdp", "2x2 --fsdp", "1x4"])
+def test_on_a_mesh(mesh, dtype):
+    shape, *flags = mesh.split()
+    got = in_this_process(grid(*map(int, shape.split("x"))), [*options(dtype), *flags])
+    np.testing.assert_allclose(got, on_one_device(dtype), TOLERANCES[dtype])
+    assert got[-1] < got[0] - 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_on_two_processes_and_resumed_inside_an_epoch_on_three(tmp_path):
+    saving = "--fsdp", "--checkpoint", tmp_path
+    first = launched(2, 2, *options("float32", steps=2), "--tensor", 2, *saving)
+    rest = launched(3, 1, *options("float32"), *saving)
+    np.testing.assert_allclose(first[:-1] + rest, on_one_device("float32"), TOLERANCES["float32"])
+
+
+@pytest.mark.slow
+def test_with_its_layers_split_across_two_processes():
+    got = launched(2, 2, *options("float32"), "--tensor", 4)
+    np.testing.assert_allclose(got, on_one_device("float32"), TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("flag", ["--fsdp", "--tensor=2"])
+def test_over_nccl(flag):
+    got = launched(2, 1, *options("float32"), flag)
+    np.testing.assert_allclose(got, launched(1, 1, *options("float32")), rtol=1e-3)
+
+
+def test_its_step_lowers_for_eight_gpus():
+    mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"))
+    create, train, *_ = example()["build"](mesh, example()["parse"](["--fsdp"]))
+    batch = (np.zeros((48, 65), np.int32), np.zeros(48, np.int32)), np.ones(48, bool)
+    traced = train.trace(jax.eval_shape(create), batch)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    pattern = r'\.(all_\w+|reduce_scatter|collective_\w+)".*?dense<\[\[0, (\d)'
+    found = collections.Counter(re.findall(pattern, text))
+    data, model = "2", "1"  # the second device in the first one's group
+    # Two embeddings and a layer's four weights, which the backward pass gathers again.
+    assert (found.pop(("all_gather", data)), found.pop(("reduce_scatter", data))) == (10, 6)
+    assert set(found) == {("all_reduce", data), ("all_reduce", model)}
