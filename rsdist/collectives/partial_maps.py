@@ -35,7 +35,7 @@ def can_sum_bfloat16() -> bool:
 def keeping_sharding(
     collective: Callable[[jax.Array], jax.Array], x: jax.Array, axis: int
 ) -> jax.Array:
-    """`collective(x)`, which gathers or scatters along `axis`, on each device's own block of `x`."""
+    """`collective(x)`, which gathers or scatters along `axis`, on each device's own block."""
     spec, mesh = jax.typeof(x).sharding.spec, jax.sharding.get_abstract_mesh()
     if not any(spec):
         return collective(x)

@@ -1,11 +1,13 @@
 """The functions for a mesh on whatever devices the ranks have. Each rank builds the whole input."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax import P
+from jax.experimental import multihost_utils
 
 import rsdist
 import rsdist.optax
@@ -60,3 +62,44 @@ def check():
 )
 def test_on_three_processes(platform):
     assert worlds.launch(3, check).stdout.count(f"passed on {platform}") == 3
+
+
+def train_under_pmap(folder, steps_before):
+    """One step of sharded Adam. The first run saves its state, and the second resumes from that."""
+    import orbax.checkpoint as ocp
+
+    rsdist.initialize()
+    mesh, adam = jax.sharding.Mesh(jax.devices(), ("data",)), optax.adam(0.1)
+    optimizer, grads = rsdist.optax.sharded(adam, "data"), [normal(0, 6, 12), normal(1, 5, 6)]
+    specs = rsdist.shard_specs(expected := adam.init(grads), mesh, "data", min_bytes=0)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=specs)
+    def to_pieces(rows):
+        return optimizer.gather(jax.tree.map(lambda x: x[0], rows), grads, specs=specs)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=P("data"))
+    def to_rows(pieces):
+        return jax.tree.map(lambda x: x[None], optimizer.split(pieces, grads, specs=specs))
+
+    def pieces_of(state):
+        return to_pieces(multihost_utils.host_local_array_to_global_array(state, mesh, P("data")))
+
+    state = jax.pmap(optimizer.init, "data")(rsdist.replicate(grads))
+    with ocp.StandardCheckpointer() as saver:
+        if int(steps_before):
+            rows = to_rows(saver.restore(folder, pieces_of(state)))
+            state = multihost_utils.global_array_to_host_local_array(rows, mesh, P("data"))
+            expected = adam.update(grads, expected)[1]
+        pieces = pieces_of(jax.pmap(optimizer.update, "data")(rsdist.replicate(grads), state)[1])
+        saver.save(folder, pieces, force=True)
+    assert all(leaf.addressable_data(0).size < leaf.size for leaf in pieces[0].mu)
+    chex.assert_trees_all_close(rsdist.to_host(pieces), adam.update(grads, expected)[1], rtol=1e-5)
+    rsdist.shutdown()
+
+
+@pytest.mark.slow
+def test_the_shards_of_pmap_are_saved_on_two_processes_and_resumed_on_three(tmp_path):
+    worlds.launch(2, train_under_pmap, tmp_path / "state", 0)
+    worlds.launch(3, train_under_pmap, tmp_path / "state", 1)
