@@ -3,17 +3,18 @@
 import collections
 import contextlib
 import functools
+import importlib
 import io
 import re
-import runpy
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from tests.processes import ROOT, run
-from tests.training.maps import grid
+from tests.training.maps import QUICK_OPTIONS, grid
 
 pytestmark = [pytest.mark.nnx, pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")]
 
@@ -21,11 +22,11 @@ SCRIPT = ROOT / "examples/language_model.py"
 SMALL = ["--log-every", "1", "--batch-size", "24"]
 # bfloat16 rounds each rank's part of a sum, so its last bits depend on the split.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-3}
+QUICK_FLAGS = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_OPTIONS.items())
 
 
-@functools.cache
 def example():
-    return runpy.run_path(str(SCRIPT))
+    return importlib.import_module("examples.language_model")
 
 
 def options(dtype, steps=4):
@@ -39,8 +40,10 @@ def losses(output):
 
 
 def in_this_process(mesh, words):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        example()["run"](mesh, example()["parse"](words))
+    quick = mock.patch("jax.jit", functools.partial(jax.jit, compiler_options=QUICK_OPTIONS))
+    build = mock.patch.object(example(), "build", quick(example().build))
+    with build, contextlib.redirect_stdout(io.StringIO()) as output:
+        example().run(mesh, example().parse(words))
     return losses(output.getvalue())
 
 
@@ -51,7 +54,8 @@ def on_one_device(dtype):
 
 def launched(processes, devices, *words):
     launcher = sys.executable, "-m", "rsdist", "run", "-n", processes
-    return losses(run(*launcher, SCRIPT, "--cpu-devices", devices, *words, deadline=280).stdout)
+    command = *launcher, SCRIPT, "--cpu-devices", devices, *words
+    return losses(run(*command, deadline=280, XLA_FLAGS=QUICK_FLAGS).stdout)
 
 
 @pytest.mark.slow
@@ -89,7 +93,7 @@ def test_over_nccl(flag):
 
 def test_its_step_lowers_for_eight_gpus():
     mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"))
-    create, train, *_ = example()["build"](mesh, example()["parse"](["--fsdp"]))
+    create, train, *_ = example().build(mesh, example().parse(["--fsdp"]))
     batch = (np.zeros((48, 65), np.int32), np.zeros(48, np.int32)), np.ones(48, bool)
     traced = train.trace(jax.eval_shape(create), batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

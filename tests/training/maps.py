@@ -10,6 +10,10 @@ from rsdist.collectives.axes import to_varying
 
 MODES = ["pmap", "simulate", "checked", "unchecked"]
 every_mode = pytest.mark.parametrize("mode", MODES)
+# These spend less time on machine code, which is most of a small test's time.
+QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def by_default(*chosen):
@@ -19,11 +23,7 @@ def by_default(*chosen):
 
 
 def quick_jit(fn):
-    """`jax.jit` that spends less time on machine code, which is most of a small test's time."""
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return jax.jit(fn, compiler_options=options)
+    return jax.jit(fn, compiler_options=QUICK_OPTIONS)
 
 
 def grid(rows, columns, kind="manual"):
