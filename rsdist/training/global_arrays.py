@@ -84,7 +84,7 @@ class BatchLayout:
             )
         self._counts = [math.prod(mesh.shape[name] for name in axes) for axes in split]
         held = collections.defaultdict(set)
-        rows = self._sharding(1).devices_indices_map((self._counts[0],))
+        rows: Any = self._sharding(1).devices_indices_map((self._counts[0],))
         for device, index in rows.items():
             held[device.process_index].add(index[0].start or 0)
         self.own_parts = sorted(held[mesh.local_devices[0].process_index])

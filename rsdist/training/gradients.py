@@ -107,18 +107,18 @@ def value_and_grad(
             "would do nothing. Leave it out, or give it to rsdist.optax.sharded."
         )
 
-    def loss_and_gradients(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def loss_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         names = () if axis_name is None else axis_names(axis_name)
         if parts > 1 and not args:
             raise TypeError("With microbatches, pass the batch as the second positional argument.")
-        floats = split_floats(model)
-        params, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, floats.part))
+        floats = split_floats(params)
+        arrays = jax.tree.map(jnp.asarray, floats.part)
         splits = floats.select(
-            splitting_axes(sharded, model, names, "value_and_grad: sharded", "params")
+            splitting_axes(sharded, params, names, "value_and_grad: sharded", "params")
         )
         split_over = [tuple(name for name in names if name in axes) for axes in splits]
         if sharded is None:
-            warn_if_varying(structure.unflatten(params), names, "value_and_grad", _FIXES)
+            warn_if_varying(arrays, names, "value_and_grad", _FIXES)
 
         def objective(params: Any, batch: tuple[Any, ...]) -> tuple[jax.Array, Any]:
             output = loss_fn(floats.merge(params), *batch, *args[1:], **kwargs)
@@ -138,20 +138,22 @@ def value_and_grad(
 
         check_other_axes(
             lambda params: objective(params, args[:1])[0],
-            structure.unflatten(params),
+            arrays,
             names,
             None if sharded is None else splits,
         )
         # Left typed as replicated, the parameters would get gradients that JAX has summed.
-        params = to_varying(params, names)
+        leaves = to_varying(jax.tree.leaves(arrays), names)
         run = functools.partial(accumulate, local, parts, strided=axis_name is None)
-        (loss, count, aux), grads = (local if parts == 1 else run)(params, args[:1])
+        (loss, count, aux), grads = (local if parts == 1 else run)(leaves, args[:1])
         # The collectives that read a shard have already summed its gradient over their ranks.
         pairs = zip(grads, split_over, strict=True)
         grads = [grad / collectives.size(over) if over else grad for grad, over in pairs]
         whole_over = [tuple(n for n in names if reduce and n not in over) for over in split_over]
         loss, *grads = _reduce(loss, count if weighted else None, grads, names, whole_over, wire)
-        return ((loss, aux) if has_aux else loss), structure.unflatten(grads)
+        return ((loss, aux) if has_aux else loss), jax.tree.unflatten(
+            jax.tree.structure(arrays), grads
+        )
 
     return loss_and_gradients
 

@@ -26,9 +26,8 @@ def follow(state: Any, shards: Any, owners: list[int | None]) -> Any:
     (leaves, structure), params = jax.tree.flatten(state), jax.tree.leaves(shards)
     pairs = zip(leaves, owners, strict=True)
     # The compiler passes shardings along this choice before it sees that there is none.
-    return structure.unflatten(
-        x if i is None else jnp.where(params[i] == 0, x, x) for x, i in pairs
-    )
+    followed = [x if i is None else jnp.where(params[i] == 0, x, x) for x, i in pairs]
+    return jax.tree.unflatten(structure, followed)
 
 
 def pieces_of(cutter: Cutter, wholes: Any, specs: Any) -> Any:

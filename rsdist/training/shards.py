@@ -4,7 +4,8 @@ Of a leaf with s elements, rank r of n holds elements `r * k` to `(r + 1) * k`, 
 `k = ceil(s / n)`, with zeros past the end.
 
 Flattening would undo a sharding over auto or explicit axes. Beside those, rank r holds the entries
-`r::n` of one dimension instead, which leaves every other device's share where it is.
+`r::n` of one dimension instead, which leaves every other device's share where it is. A leaf with no
+dimension that divides is flattened first.
 """
 
 import dataclasses
@@ -58,7 +59,7 @@ class Cutter:
     Attributes:
         names: The mapped axes.
         ranks: Their size.
-        outside: The number of devices along auto and explicit axes. With 1, all shards are flat.
+        outside: The number of devices along auto and explicit axes. With 1, no shard is strided.
     """
 
     names: tuple[Hashable, ...]
@@ -107,8 +108,11 @@ class Cutter:
             [(_flat(shard), 0) if axis is None else (shard, axis + 1) for shard, axis in pairs],
             LARGEST_JOINED_BYTES // self.ranks,
         )
+        order = "F" if self.outside > 1 else "C"
         return [
-            _reshape(rows.ravel()[: x.size] if axis is None else rows, x.shape, _explicit_spec(x))
+            _reshape(
+                rows.ravel(order)[: x.size] if axis is None else rows, x.shape, _explicit_spec(x)
+            )
             for rows, x, axis in zip(gathered, wholes, axes, strict=True)
         ]
 
@@ -131,7 +135,10 @@ class Cutter:
         """All ranks' shards in one array, and its axis over the ranks: 0 if they are flat."""
         if (axis := self.strided_axis(leaf.shape)) is None:
             padded = jnp.pad(_flat(leaf), (0, -leaf.size % self.ranks))
-            return padded.reshape(self.ranks, padded.size // self.ranks), 0
+            length = padded.size // self.ranks
+            if self.outside > 1:
+                return padded.reshape(length, self.ranks).T, 0
+            return padded.reshape(self.ranks, length), 0
         shape, spec = list(self.shard_shape(leaf.shape)), list(_explicit_spec(leaf))
         shape.insert(axis + 1, self.ranks)
         spec.insert(axis + 1, None)
@@ -159,7 +166,7 @@ def _each(
     for index, (array, axis) in enumerate(jobs):
         joins = axis == 0 and array.size * array.dtype.itemsize <= largest_bytes
         buckets.setdefault((array.dtype, varying_axes(array)) if joins else index, []).append(index)
-    results = {}
+    results: dict[int, jax.Array] = {}
     for members in buckets.values():
         arrays, axis = [jobs[index][0] for index in members], jobs[members[0]][1]
         whole = collective(jnp.concatenate(arrays, axis=-1), axis=axis)

@@ -18,6 +18,7 @@ def leaf_specs(specs: Any, tree: Any, argument: str, *, bools: bool = False) -> 
 
     `argument` names the function and its argument in errors.
     """
+    prefix: Any
     given, prefix = jax.tree.flatten(
         specs, is_leaf=lambda node: node is None or isinstance(node, PartitionSpec)
     )

@@ -80,14 +80,14 @@ class ShardedOptimizer:
             norm = norm_of_shards(grads, [names + axes for axes in splits])
             grads = clipped(grads, norm, self.max_norm)
         own = cutter.own(params)
-        steps, new = self._step(structure.unflatten(grads), old, own, extra)
+        steps, new = self._step(jax.tree.unflatten(structure, grads), old, own, extra)
         if skip is not None:
             steps = jax.tree.map(lambda step: jnp.where(skip, 0, step), steps)
             new = jax.tree.map(lambda old, new: jnp.where(skip, old, new), old, new)
         sources = zip(grads, jax.tree.leaves(own) or grads, strict=True)
         types = [varying_axes(grad) | varying_axes(param) for grad, param in sources]
         steps = [*map(_varying_only, jax.tree.leaves(steps), types)]
-        return structure.unflatten(cutter.gather(steps, wholes)), _store(cutter, new)
+        return jax.tree.unflatten(structure, cutter.gather(steps, wholes)), _store(cutter, new)
 
     def split(self, state: Any, params: Any, specs: Any = None) -> ShardedState:
         if isinstance(state, ShardedState):
@@ -102,7 +102,7 @@ class ShardedOptimizer:
             resharding.to_shard(cutter, leaf, whole, spec, owner is not None)
             for leaf, whole, spec, owner in zip(*each, self._owners(params), strict=True)
         ]
-        return _store(cutter, structure.unflatten(parts))
+        return _store(cutter, jax.tree.unflatten(structure, parts))
 
     def gather(self, state: Any, params: Any, specs: Any = None) -> Any:
         if not isinstance(state, ShardedState):
@@ -111,16 +111,18 @@ class ShardedOptimizer:
             state = self.split(state, params)
         params = split_floats(params).part
         cutter, parts = self._load(state, params)
-        wholes, structure = jax.tree.flatten(jax.eval_shape(self.inner.init, params))
-        owners, leaves, shards = self._owners(params), jax.tree.leaves(params), []
+        plain = jax.eval_shape(self.inner.init, params)
+        resharding.pieces_of(cutter, plain, specs)  # checks the specs
+        owners, shards = self._owners(params), []
+        types = [varying_axes(x) if _is_traced(x) else frozenset() for x in jax.tree.leaves(params)]
+        # Stand-ins for the parameters vary over nothing, and so do not show which are whole.
+        known = frozenset().union(*types).difference(cutter.names)
         for shard, owner in zip(jax.tree.leaves(parts), owners, strict=True):
-            if owner is not None and _is_traced(leaves[owner]):
-                shard = _varying_only(shard, varying_axes(leaves[owner]).union(cutter.names))
-            shards.append(_varying_only(shard, frozenset()) if owner is None else shard)
-        resharding.pieces_of(cutter, structure.unflatten(wholes), specs)  # checks the specs
-        wanted = leaf_specs(specs, parts, f"{_NAME}: specs")
-        cut = [owner is not None for owner in owners]
-        return structure.unflatten(resharding.from_shards(cutter, shards, wholes, wanted, cut))
+            kept = frozenset() if owner is None else varying_axes(shard) - (known - types[owner])
+            shards.append(_varying_only(shard, kept))
+        wanted, cut = leaf_specs(specs, plain, f"{_NAME}: specs"), [i is not None for i in owners]
+        pieces = resharding.from_shards(cutter, shards, jax.tree.leaves(plain), wanted, cut)
+        return jax.tree.unflatten(jax.tree.structure(plain), pieces)
 
     def _step(self, grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> Any:
         try:

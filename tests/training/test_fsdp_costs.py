@@ -20,13 +20,14 @@ def lowered(layers, rows):
     return BENCHMARK["rivals"](mesh, shapes, batch), shapes
 
 
-@pytest.mark.parametrize("layers", [4, 40])
+@pytest.mark.parametrize("layers", [pytest.param(4, marks=pytest.mark.slow), 40])
 def test_a_device_holds_an_eighth_of_the_state_and_two_layers(layers):
     steps, shapes = lowered(layers, rows=1)
     peak = BENCHMARK["peak_bytes"](steps["rsdist"].compile())
     assert peak <= BENCHMARK["allowed_bytes"](shapes, 8)
 
 
+@pytest.mark.slow
 def test_it_sends_no_more_than_lax_or_jit():
     sent = {name: rsdist.explain(step).total_bytes for name, step in lowered(4, 512)[0].items()}
     assert sent["rsdist"] == min(sent.values())

@@ -17,6 +17,7 @@ from tests.training.maps import grid, place, quick_jit
 from tests.training.model import normal
 
 TENSOR_SPECS = {"up": P(None, "model"), "inner": P("model"), "down": P("model"), "out": P()}
+QUICK = (0, 2, 3, 7, 11)  # each strategy, and each kind of axis
 MAX_NORM, PLAIN = 0.3, optax.sgd(optax.linear_schedule(0.5, 0.1, 2), momentum=0.9)
 
 
@@ -148,7 +149,7 @@ def two_steps(gradient, optimizer):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 12)) for seed in range(96)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in range(96)]
 )
 def test_it_equals_one_device_or_is_refused(seed):
     case = Case(seed)

@@ -110,20 +110,30 @@ def test_max_norm_counts_the_model_axis():
     np.testing.assert_allclose(steps, [-0.07036, -0.07036, -0.7036, -0.7036], rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_shards_mean_the_same_beside_a_model_axis_of_another_size():
+    # 2 x 2 divides the vector and 2 x 3 does not, yet its shards have one shape on both meshes.
+    params = {"w": normal(0, 8)}
+    old, new = Trainer(grid(2, 2), "auto"), Trainer(grid(2, 3), "auto")
+    saved = rsdist.to_host(old.step(params, old.init(params)))
+    assert_close(new.step(*saved), old.step(*saved))
+
+
 def test_flat_shards_of_the_first_release_are_read_beside_an_auto_axis():
     old, new = Trainer(grid(2, 1), "auto"), Trainer(grid(2, 2), "auto")
     saved = rsdist.to_host(old.step(PARAMS, old.init(PARAMS)))
     assert_close(new.step(*saved)[0], plain_steps(2)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 @pytest.mark.parametrize(
     ("before", "after"),
     [
         ((4, 1, "manual"), (3, 2, "manual")),
-        pytest.param((2, 2, "auto"), (2, 2, "manual"), marks=pytest.mark.slow),
-        pytest.param((2, 4, "manual"), (3, 2, "explicit"), marks=pytest.mark.slow),
-        pytest.param((2, 2, "explicit"), (5, 1, "auto"), marks=pytest.mark.slow),
+        ((2, 2, "auto"), (2, 2, "manual")),
+        ((2, 4, "manual"), (3, 2, "explicit")),
+        ((2, 2, "explicit"), (5, 1, "auto")),
     ],
 )
 def test_orbax_saves_it_in_pieces_and_it_resumes_on_another_mesh(before, after, tmp_path):
