@@ -62,7 +62,7 @@ def rivals(mesh, shapes, batch):
         return jax.shard_map(step_of(gradient), mesh=mesh, **in_out)
 
     ours = loss_of(lambda shards: rsdist.unshard(shards, specs[0], "data"))
-    # Unless it is told to gather the weights, jit moves activations: that is tensor parallelism.
+    # Unless it is told to gather the weights, jit moves activations where those are smaller.
     partitioned = loss_of(lambda shards: lax.with_sharding_constraint(shards, whole))
     steps = {
         "rsdist": mapped(rsdist.value_and_grad(ours, "data", sharded=specs[0])),
@@ -129,10 +129,11 @@ def main():
     times = time_steps(steps, shapes, batch, args.seconds) if args.seconds else {}
 
     allowed = allowed_bytes(shapes, mesh.size) / 2**20
-    report(f"JAX {jax.__version__}", "sent, MiB", f"peak, MiB, of {allowed:.2f}", "ms")
+    report(f"JAX {jax.__version__}", "sent, MiB", "peak, MiB", "ms")
     for name, step in steps.items():
         sizes = (f"{n / 2**20:.2f}" for n in (rsdist.explain(step).total_bytes, peak_bytes(step)))
         report(name, *sizes, f"{1e3 * times[name]:.1f}" if times else "")
+    report("bound, without activations", "", f"{allowed:.2f}", "")
     rsdist.shutdown()
 
 
