@@ -124,7 +124,8 @@ def build(mesh, args):
     def write(state, lines):
         def extend(place, lines):
             logits = state[0](lines, specs, args.dtype)[:, place - 1]
-            return lines.at[:, place].set(jax.random.categorical(jax.random.key(place), 2 * logits))
+            key = rsdist.fold_in_rank(jax.random.key(place), "data")
+            return lines.at[:, place].set(jax.random.categorical(key, 2 * logits))
 
         return jax.lax.fori_loop(1, LENGTH, extend, lines)
 

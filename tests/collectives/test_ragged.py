@@ -77,6 +77,12 @@ def test_on_gpus_rows_and_their_gradients_take_the_ragged_all_to_all():
     assert both_ways == ["all_gather", "ragged_all_to_all", "ragged_all_to_all"]
 
 
+@pytest.mark.parametrize("mode", ["checked", slow("unchecked"), slow("pmap"), slow("vmap")])
+def test_a_varying_gather_has_the_same_values_and_derivatives(worlds, rng, mode):
+    chosen = [calls.Call("all_gather", (2, 3), "float32", {"axis": 1, "to": "varying"})]
+    test_derivatives.check(worlds, rng, mode, 3, chosen, test_derivatives.first_and_second)
+
+
 def test_the_gradient_of_a_varying_gather_is_a_reduce_scatter():
     def gradient(**options):
         return jax.grad(lambda x: jnp.sin(x[0, 0] * rsdist.all_gather(x, "i", **options)).sum())

@@ -92,7 +92,7 @@ def test_over_nccl(flag):
 
 
 def test_its_step_lowers_for_eight_gpus():
-    mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"))
+    mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     create, train, *_ = example().build(mesh, example().parse(["--fsdp"]))
     batch = (np.zeros((48, 65), np.int32), np.zeros(48, np.int32)), np.ones(48, bool)
     traced = train.trace(jax.eval_shape(create), batch)

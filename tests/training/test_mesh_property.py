@@ -149,7 +149,8 @@ def two_steps(gradient, optimizer):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in range(96)]
+    "seed",
+    [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in range(96)],
 )
 def test_it_equals_one_device_or_is_refused(seed):
     case = Case(seed)
