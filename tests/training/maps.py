@@ -10,12 +10,31 @@ from rsdist.collectives.axes import to_varying
 
 MODES = ["pmap", "simulate", "checked", "unchecked"]
 every_mode = pytest.mark.parametrize("mode", MODES)
+# These spend less time on machine code, which is most of a small test's time.
+QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def by_default(*chosen):
     """Runs a test that compiles much under every mode, but under the others only with `slow`."""
     modes = [pytest.param(m, marks=() if m in chosen else pytest.mark.slow) for m in MODES]
     return pytest.mark.parametrize("mode", modes)
+
+
+def quick_jit(fn):
+    return jax.jit(fn, compiler_options=QUICK_OPTIONS)
+
+
+def grid(rows, columns, kind="manual"):
+    """A mesh of "data" and "model". `kind` says how a map over "data" treats "model"."""
+    types = jax.sharding.AxisType.Explicit if kind == "explicit" else jax.sharding.AxisType.Auto
+    devices = np.reshape(jax.devices()[: rows * columns], (rows, columns))
+    return jax.sharding.Mesh(devices, ("data", "model"), (types,) * 2)
+
+
+def place(tree, mesh, specs):
+    return jax.device_put(tree, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
 
 
 def mesh(ranks):
