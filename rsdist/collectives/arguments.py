@@ -106,7 +106,7 @@ def check_rank(name: str, value: int, size: int) -> int:
     if not 0 <= value < size:
         raise ValueError(
             f"{name}={value} is out of range for {size} ranks. Use 0 to {size - 1}; "
-            "with groups, ranks count within the group."
+            "in a group, ranks count within it."
         )
     return value
 

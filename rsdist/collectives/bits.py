@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rsdist.collectives.teams import MeshTeam, Team
+from rsdist.collectives.axis_groups import AxisGroup, MeshAxisGroup
 
 ArrayFunction: TypeAlias = Callable[..., Any]
 
@@ -40,7 +40,7 @@ def from_bits(bits: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def move(
-    team: Team, route: ArrayFunction, x: jax.Array, *indices: jax.Array, adds: bool = False
+    group: AxisGroup, route: ArrayFunction, x: jax.Array, *indices: jax.Array, adds: bool = False
 ) -> jax.Array:
     """`route(x, *indices)` bit for bit, for any dtype and a route that only copies and zeroes.
 
@@ -59,18 +59,18 @@ def move(
         packed = x.dtype != jnp.bool_ and width(x.dtype) < 8
         return (route_bits if packed else route)(x, *indices)
     if adds or (width(x.dtype) < 32 and x.dtype != jnp.float16):
-        return with_derivatives_of(route, route_bits, team)(x, *indices)
+        return with_derivatives_of(route, route_bits, group)(x, *indices)
     return route(x, *indices)
 
 
 def with_derivatives_of(
-    smooth: ArrayFunction, exact: ArrayFunction, team: Team | None = None
+    smooth: ArrayFunction, exact: ArrayFunction, group: AxisGroup | None = None
 ) -> ArrayFunction:
     """A function that is `exact`, and under differentiation is `smooth`, to any order.
 
-    Both take an array, then any integer arrays. `team` is the one that they communicate in.
+    Both take an array, then any integer arrays. `group` is the one that they communicate in.
     """
-    if team is None or isinstance(team, MeshTeam):
+    if group is None or isinstance(group, MeshAxisGroup):
         function = jax.custom_jvp(exact)
         function.defjvp(functools.partial(jax.jvp, smooth))
         return function

@@ -1,6 +1,6 @@
 """Joins small arrays, so that one collective serves many."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ def map_in_buckets(
 ) -> list[jax.Array]:
     """`apply` of each array, for an elementwise function, in one call for each bucket."""
     results = list(arrays)
-    for bucket in _fill_buckets(arrays, bucket_bytes):
+    for bucket in fill_buckets(_kinds_and_sizes(arrays, bucket_bytes // 2), bucket_bytes):
         if len(bucket) == 1:
             results[bucket[0]] = apply(arrays[bucket[0]])
             continue
@@ -55,24 +55,31 @@ def split(joined: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     return with_derivatives_of(lambda x: list(lax.split(x, sizes)), slices)(joined)
 
 
-def _fill_buckets(arrays: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]]:
-    """The arrays' indices in buckets. An array that fills more than half a bucket stays alone."""
+def fill_buckets(items: Iterable[tuple[Hashable, int]], limit: int) -> list[list[int]]:
+    """The indices of `(kind, bytes)` items, in buckets of one kind and at most `limit` bytes.
+
+    An item whose kind is None stays alone.
+    """
     buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
-    auto = has_auto_axes()
-    for index, array in enumerate(arrays):
-        size = array.size * array.dtype.itemsize
-        # Flattening an array that is sharded over an axis outside the map would gather it.
-        maybe_sharded = (auto and array.size > 1) or any(jax.typeof(array).sharding.spec)
-        if not 0 < size <= bucket_bytes // 2 or maybe_sharded:
-            buckets.append([index])
-            continue
-        # A joined array varies over every axis that one of its parts does.
-        kind = array.dtype, varying_axes(array)
-        bucket, used = filling.get(kind, ([], bucket_bytes))
-        if used + size > bucket_bytes:
+    for index, (kind, size) in enumerate(items):
+        bucket, used = filling.get(kind, ([], 0))
+        if kind is None or not bucket or used + size > limit:
             bucket, used = [], 0
             buckets.append(bucket)
         bucket.append(index)
         filling[kind] = bucket, used + size
     return buckets
+
+
+def _kinds_and_sizes(arrays: Sequence[jax.Array], largest: int) -> Iterator[tuple[Hashable, int]]:
+    auto = has_auto_axes()
+    for array in arrays:
+        size = array.size * array.dtype.itemsize
+        # Flattening an array that is sharded over an axis outside the map would gather it.
+        maybe_sharded = (auto and array.size > 1) or any(jax.typeof(array).sharding.spec)
+        if not 0 < size <= largest or maybe_sharded:
+            yield None, size
+        else:
+            # A joined array varies over every axis that one of its parts does.
+            yield (array.dtype, varying_axes(array)), size

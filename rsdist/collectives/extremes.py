@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from rsdist.collectives.axis_groups import zero_unless
 from rsdist.collectives.bits import width, with_derivatives_of
 from rsdist.collectives.ops import ReduceOp
-from rsdist.collectives.teams import zero_unless
 
 # Applies an associative function along the first axis of a tuple of arrays, or of one array.
 Sweep: TypeAlias = Callable[[Callable[[Any, Any], Any], Any], Any]

@@ -25,8 +25,8 @@ def _all_to_all(pieces: jax.Array, *, names: Any, groups: Any) -> jax.Array:
     return lax.all_to_all(pieces, names, 0, 0, axis_index_groups=groups)
 
 
-def _batch(args: Any, axes: Any, **team: Any) -> tuple[jax.Array, int]:
-    return grouped_exchange(jnp.moveaxis(args[0], axes[0], 1), **team), 1
+def _batch(args: Any, axes: Any, **group: Any) -> tuple[jax.Array, int]:
+    return grouped_exchange(jnp.moveaxis(args[0], axes[0], 1), **group), 1
 
 
 _primitive = Primitive("rsdist_grouped_exchange")
@@ -34,4 +34,4 @@ _primitive.def_abstract_eval(lambda pieces, **_: pieces)
 mlir.register_lowering(_primitive, mlir.lower_fun(_all_to_all, multiple_results=False))
 batching.primitive_batchers[_primitive] = _batch
 # An exchange undoes itself, so it is its own transpose.
-ad.deflinear2(_primitive, lambda cotangent, _, **team: [grouped_exchange(cotangent, **team)])
+ad.deflinear2(_primitive, lambda cotangent, _, **group: [grouped_exchange(cotangent, **group)])

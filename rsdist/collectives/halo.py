@@ -5,8 +5,8 @@ from jax import lax
 
 from rsdist.collectives.arguments import Groups, Leaf, map_leaves, static_int
 from rsdist.collectives.axes import AxisName, PyTree, to_varying
+from rsdist.collectives.axis_groups import find_axis_group, shifted
 from rsdist.collectives.bits import move
-from rsdist.collectives.teams import find_team, shifted
 
 
 def halo_exchange(
@@ -40,7 +40,7 @@ def halo_exchange(
         >>> rsdist.simulate(extend, "i")(jnp.array([[1, 2], [3, 4]])).tolist()
         [[0, 1, 2, 3], [2, 3, 4, 0]]
     """
-    team, width = find_team(axis_name, groups), static_int("width", width)
+    group, width = find_axis_group(axis_name, groups), static_int("width", width)
 
     def extend(leaf: Leaf) -> jax.Array:
         along = leaf.axis("axis", axis)
@@ -54,10 +54,10 @@ def halo_exchange(
         def route(array: jax.Array) -> jax.Array:
             first = lax.slice_in_dim(array, 0, width, axis=along)
             last = lax.slice_in_dim(array, rows - width, rows, axis=along)
-            before = team.permute(last, shifted(team.size, 1, wrap))
-            after = team.permute(first, shifted(team.size, -1, wrap))
-            return lax.concatenate([before, to_varying(array, team.names), after], along)
+            before = group.permute(last, shifted(group.size, 1, wrap))
+            after = group.permute(first, shifted(group.size, -1, wrap))
+            return lax.concatenate([before, to_varying(array, group.names), after], along)
 
-        return move(team, route, leaf.array)
+        return move(group, route, leaf.array)
 
     return map_leaves("halo_exchange", extend, x)

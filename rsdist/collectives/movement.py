@@ -18,9 +18,9 @@ from rsdist.collectives.arguments import (
 )
 from rsdist.collectives.arithmetic import Arithmetic
 from rsdist.collectives.axes import AxisName, PyTree
+from rsdist.collectives.axis_groups import AxisGroup, cut, find_axis_group, shifted, zero_unless
 from rsdist.collectives.bits import move
 from rsdist.collectives.ops import ReduceOp
-from rsdist.collectives.teams import Team, cut, find_team, shifted, zero_unless
 
 
 def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups = None) -> PyTree:
@@ -35,14 +35,14 @@ def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups =
     Returns:
         The root's `x`: bit for bit, unless it is being differentiated.
     """
-    team = find_team(axis_name, groups)
-    root = check_rank("root", root, team.size)
+    group = find_axis_group(axis_name, groups)
+    root = check_rank("root", root, group.size)
 
     def route(array: jax.Array) -> jax.Array:
-        sent = zero_unless(team.rank() == root, array)
-        return algorithms.all_reduce(team, Arithmetic.of(ReduceOp.SUM, array.dtype), sent)
+        sent = zero_unless(group.rank() == root, array)
+        return algorithms.all_reduce(group, Arithmetic.of(ReduceOp.SUM, array.dtype), sent)
 
-    return map_leaves("broadcast", lambda leaf: move(team, route, leaf.array, adds=True), x)
+    return map_leaves("broadcast", lambda leaf: move(group, route, leaf.array, adds=True), x)
 
 
 def all_gather(
@@ -69,11 +69,13 @@ def all_gather(
     Returns:
         The ranks' leaves, stacked or joined.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     if to not in ("invarying", "varying"):
         raise ValueError(f"all_gather: to={to!r} is not a type. Pass 'invarying' or 'varying'.")
     varying = to == "varying"
-    return map_leaves("all_gather", lambda leaf: _gather(team, leaf, axis, tiled, None, varying), x)
+    return map_leaves(
+        "all_gather", lambda leaf: _gather(group, leaf, axis, tiled, None, varying), x
+    )
 
 
 def gather(
@@ -98,21 +100,21 @@ def gather(
     Returns:
         The result of `all_gather` on `root`, and zeros of that shape on every other rank.
     """
-    team = find_team(axis_name, groups)
-    root = check_rank("root", root, team.size)
-    return map_leaves("gather", lambda leaf: _gather(team, leaf, axis, tiled, root, True), x)
+    group = find_axis_group(axis_name, groups)
+    root = check_rank("root", root, group.size)
+    return map_leaves("gather", lambda leaf: _gather(group, leaf, axis, tiled, root, True), x)
 
 
 def _gather(
-    team: Team, leaf: Leaf, axis: int, tiled: bool, root: int | None, varying: bool
+    group: AxisGroup, leaf: Leaf, axis: int, tiled: bool, root: int | None, varying: bool
 ) -> jax.Array:
     axis = leaf.axis("axis", axis, new=not tiled)
 
     def route(array: jax.Array) -> jax.Array:
-        gathered = team.gather(array if tiled else lax.expand_dims(array, [axis]), axis, varying)
-        return gathered if root is None else zero_unless(team.rank() == root, gathered)
+        gathered = group.gather(array if tiled else lax.expand_dims(array, [axis]), axis, varying)
+        return gathered if root is None else zero_unless(group.rank() == root, gathered)
 
-    return move(team, route, leaf.array)
+    return move(group, route, leaf.array)
 
 
 def scatter(
@@ -138,16 +140,16 @@ def scatter(
     Returns:
         This rank's piece of each of the root's leaves.
     """
-    team = find_team(axis_name, groups)
-    root = check_rank("root", root, team.size)
+    group = find_axis_group(axis_name, groups)
+    root = check_rank("root", root, group.size)
 
     def route(split: int, array: jax.Array) -> jax.Array:
-        piece = team.exchange(cut(array, split, team.size))[root]
+        piece = group.exchange(cut(array, split, group.size))[root]
         return piece if tiled else piece.squeeze(split)
 
     def scatter_leaf(leaf: Leaf) -> jax.Array:
-        split = leaf.split_axis("axis", axis, team.size, tiled=tiled)
-        return move(team, functools.partial(route, split), leaf.array)
+        split = leaf.split_axis("axis", axis, group.size, tiled=tiled)
+        return move(group, functools.partial(route, split), leaf.array)
 
     return map_leaves("scatter", scatter_leaf, x)
 
@@ -176,17 +178,17 @@ def all_to_all(
     Returns:
         The pieces that were sent to this rank, stacked or joined.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
 
     def route(split: int, concat: int, array: jax.Array) -> jax.Array:
         if tiled:
-            return team.exchange(array, split, concat)
-        return jnp.moveaxis(team.exchange(jnp.moveaxis(array, split, 0)), 0, concat)
+            return group.exchange(array, split, concat)
+        return jnp.moveaxis(group.exchange(jnp.moveaxis(array, split, 0)), 0, concat)
 
     def exchange_leaf(leaf: Leaf) -> jax.Array:
-        split = leaf.split_axis("split_axis", split_axis, team.size, tiled=tiled)
+        split = leaf.split_axis("split_axis", split_axis, group.size, tiled=tiled)
         concat = leaf.axis("concat_axis", concat_axis)
-        return move(team, functools.partial(route, split, concat), leaf.array)
+        return move(group, functools.partial(route, split, concat), leaf.array)
 
     return map_leaves("all_to_all", exchange_leaf, x)
 
@@ -204,8 +206,8 @@ def permute(x: PyTree, axis_name: AxisName, *, pairs: Pairs, groups: Groups = No
     Returns:
         What was sent to this rank, or zeros if nothing was.
     """
-    team = find_team(axis_name, groups)
-    return _permute("permute", team, x, check_pairs(pairs, team.size))
+    group = find_axis_group(axis_name, groups)
+    return _permute("permute", group, x, check_pairs(pairs, group.size))
 
 
 def shift(
@@ -223,10 +225,10 @@ def shift(
     Returns:
         What was sent to this rank.
     """
-    team = find_team(axis_name, groups)
-    return _permute("shift", team, x, shifted(team.size, static_int("offset", offset), wrap))
+    group = find_axis_group(axis_name, groups)
+    return _permute("shift", group, x, shifted(group.size, static_int("offset", offset), wrap))
 
 
-def _permute(function: str, team: Team, x: PyTree, pairs: Pairs) -> PyTree:
-    route = functools.partial(team.permute, pairs=pairs)
-    return map_leaves(function, lambda leaf: move(team, route, leaf.array), x)
+def _permute(function: str, group: AxisGroup, x: PyTree, pairs: Pairs) -> PyTree:
+    route = functools.partial(group.permute, pairs=pairs)
+    return map_leaves(function, lambda leaf: move(group, route, leaf.array), x)

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from rsdist.collectives.arguments import Groups, Leaf, as_value_error, flatten, static_int
 from rsdist.collectives.axes import AxisName, PyTree, to_varying
+from rsdist.collectives.axis_groups import find_axis_group, zero_unless
 from rsdist.collectives.bits import move
 from rsdist.collectives.ragged_exchange import exchange_rows, plan_exchange
-from rsdist.collectives.teams import find_team, zero_unless
 
 
 def all_gather_ragged(
@@ -31,23 +31,23 @@ def all_gather_ragged(
         `(values, lengths)`. Each leaf of `values` has n times the rows of `x`: those that count,
         then zeros. `lengths` holds the n ranks' lengths, as int32.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure = flatten("all_gather_ragged", x)
     rows = _common_rows("all_gather_ragged", leaves)
-    lengths = team.gather(_checked_length(length, rows)[None])
+    lengths = group.gather(_checked_length(length, rows)[None])
 
-    places = jnp.arange(team.size * rows, dtype=jnp.int32)
+    places = jnp.arange(group.size * rows, dtype=jnp.int32)
     ends = jnp.cumsum(lengths)
     owners = jnp.searchsorted(ends[:-1], places, side="right")
     sources = owners * rows + places - (ends - lengths)[owners]
     filled = places < ends[-1]
 
     def route(array: jax.Array, sources: jax.Array, filled: jax.Array) -> jax.Array:
-        gathered = team.gather(array)
+        gathered = group.gather(array)
         packed = jnp.take(gathered, sources, axis=0, mode="clip")
         return zero_unless(jnp.expand_dims(filled, range(1, array.ndim)), packed)
 
-    values = (move(team, route, leaf.array, sources, filled) for leaf in leaves)
+    values = (move(group, route, leaf.array, sources, filled) for leaf in leaves)
     return structure.unflatten(values), lengths
 
 
@@ -84,16 +84,16 @@ def all_to_all_ragged(
         >>> rows.tolist(), received.tolist()
         ([[1, 4, 5, 6], [2, 3, 0, 0]], [[1, 3], [2, 0]])
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure = flatten("all_to_all_ragged", x)
     rows = _common_rows("all_to_all_ragged", leaves)
     if (capacity := static_int("capacity", capacity)) < 0:
         raise ValueError(f"capacity={capacity} is negative. Pass the most rows that a rank keeps.")
-    table = team.gather(_checked_counts(counts, rows, team.size)[None], varying=True)
-    plan = plan_exchange(table, team.rank(), capacity)
-    route = functools.partial(exchange_rows, team, capacity)
-    values = (move(team, route, to_varying(leaf.array, team.names), plan) for leaf in leaves)
-    return structure.unflatten(values), table[:, team.rank()]
+    table = group.gather(_checked_counts(counts, rows, group.size)[None], varying=True)
+    plan = plan_exchange(table, group.rank(), capacity)
+    route = functools.partial(exchange_rows, group, capacity)
+    values = (move(group, route, to_varying(leaf.array, group.names), plan) for leaf in leaves)
+    return structure.unflatten(values), table[:, group.rank()]
 
 
 def _common_rows(function: str, leaves: list[Leaf]) -> int:

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from rsdist.collectives.axes import to_varying, varying_axes
-from rsdist.collectives.teams import MeshTeam, Team, zero_unless
+from rsdist.collectives.axis_groups import AxisGroup, MeshAxisGroup, zero_unless
 
 
 def plan_exchange(counts: jax.Array, rank: jax.Array, capacity: int) -> jax.Array:
@@ -27,22 +27,22 @@ def plan_exchange(counts: jax.Array, rank: jax.Array, capacity: int) -> jax.Arra
     return jnp.stack([runs[:, rank], runs[:, :, rank]])
 
 
-def exchange_rows(team: Team, capacity: int, x: jax.Array, plan: jax.Array) -> jax.Array:
+def exchange_rows(group: AxisGroup, capacity: int, x: jax.Array, plan: jax.Array) -> jax.Array:
     """`capacity` rows: the runs that this rank receives, and zeros."""
     x, plan = to_varying((x, plan), tuple(varying_axes(x) | varying_axes(plan)))
     if not (x.size and capacity):
-        return team.empty((capacity, *x.shape[1:]), like=x)
-    padded = functools.partial(_padded, team, capacity)
-    if not isinstance(team, MeshTeam):
+        return group.empty((capacity, *x.shape[1:]), like=x)
+    padded = functools.partial(_padded, group, capacity)
+    if not isinstance(group, MeshAxisGroup):
         return padded(x, plan)
-    ragged = functools.partial(_primitive.bind, team=team, capacity=capacity)
+    ragged = functools.partial(_primitive.bind, group=group, capacity=capacity)
     return lax.platform_dependent(x, plan, cuda=ragged, default=padded)
 
 
-def _padded(team: Team, capacity: int, x: jax.Array, plan: jax.Array) -> jax.Array:
+def _padded(group: AxisGroup, capacity: int, x: jax.Array, plan: jax.Array) -> jax.Array:
     longest = min(len(x), capacity)
     rows = plan[0, 0][:, None] + jnp.arange(longest, dtype=jnp.int32)
-    received = team.exchange(jnp.take(x, rows.ravel(), axis=0, mode="clip"))
+    received = group.exchange(jnp.take(x, rows.ravel(), axis=0, mode="clip"))
     places, lengths, targets = jnp.arange(capacity, dtype=jnp.int32), plan[1, 1], plan[1, 2]
     ends = targets + lengths
     senders = (places[:, None] >= ends[:-1]).sum(1, dtype=jnp.int32)
@@ -51,18 +51,20 @@ def _padded(team: Team, capacity: int, x: jax.Array, plan: jax.Array) -> jax.Arr
 
 
 # lax's own primitive fails under vmap, as in `jax.jacrev`, even in a branch for another platform.
-def _ragged(x: jax.Array, plan: jax.Array, *, team: Team, capacity: int) -> jax.Array:
+def _ragged(x: jax.Array, plan: jax.Array, *, group: AxisGroup, capacity: int) -> jax.Array:
     starts, lengths, targets, received = (
         lax.index_in_dim(plan.reshape(6, -1), row, keepdims=False) for row in (0, 1, 2, 4)
     )
     zeros = jnp.zeros_like(x, shape=(capacity, *x.shape[1:]))
-    ranks = {"axis_name": team.names, "axis_index_groups": team.groups}
+    ranks = {"axis_name": group.names, "axis_index_groups": group.groups}
     return lax.ragged_all_to_all(x, zeros, starts, lengths, targets, received, **ranks)
 
 
-def _transpose(cotangent: Any, x: Any, plan: jax.Array, *, team: Team, capacity: int) -> list[Any]:
+def _transpose(
+    cotangent: Any, x: Any, plan: jax.Array, *, group: AxisGroup, capacity: int
+) -> list[Any]:
     cotangent, back = ad.instantiate_zeros(cotangent), jnp.flip(plan, (0, 1))
-    return [_primitive.bind(cotangent, back, team=team, capacity=x.aval.shape[0]), None]
+    return [_primitive.bind(cotangent, back, group=group, capacity=x.aval.shape[0]), None]
 
 
 def _batch(args: Any, axes: Any, **options: Any) -> tuple[jax.Array, int]:
@@ -77,7 +79,7 @@ def _batch(args: Any, axes: Any, **options: Any) -> tuple[jax.Array, int]:
 
 
 _primitive = Primitive("rsdist_ragged_exchange")
-_primitive.def_abstract_eval(lambda x, _, team, capacity: x.update(shape=(capacity, *x.shape[1:])))
+_primitive.def_abstract_eval(lambda x, _, group, capacity: x.update(shape=(capacity, *x.shape[1:])))
 mlir.register_lowering(_primitive, mlir.lower_fun(_ragged, multiple_results=False))
 batching.primitive_batchers[_primitive] = _batch
 ad.defjvp(_primitive, lambda dot, _, plan, **options: _primitive.bind(dot, plan, **options), None)

@@ -10,9 +10,9 @@ from rsdist.collectives import algorithms
 from rsdist.collectives.arguments import Groups, flatten
 from rsdist.collectives.arithmetic import Arithmetic
 from rsdist.collectives.axes import AxisName, PyTree, varying_axes
+from rsdist.collectives.axis_groups import AxisGroup, find_axis_group, zero_unless
 from rsdist.collectives.bits import is_key, move, to_bits
 from rsdist.collectives.ops import ReduceOp
-from rsdist.collectives.teams import Team, find_team, zero_unless
 
 
 def rank(axis_name: AxisName, *, groups: Groups = None) -> jax.Array:
@@ -26,7 +26,7 @@ def rank(axis_name: AxisName, *, groups: Groups = None) -> jax.Array:
     Returns:
         A traced int32 scalar.
     """
-    return find_team(axis_name, groups).rank()
+    return find_axis_group(axis_name, groups).rank()
 
 
 def size(axis_name: AxisName, *, groups: Groups = None) -> int:
@@ -39,7 +39,7 @@ def size(axis_name: AxisName, *, groups: Groups = None) -> int:
     Returns:
         A Python int, which can be used in shapes.
     """
-    return find_team(axis_name, groups).size
+    return find_axis_group(axis_name, groups).size
 
 
 def barrier(x: PyTree, axis_name: AxisName, *, groups: Groups = None) -> PyTree:
@@ -56,28 +56,28 @@ def barrier(x: PyTree, axis_name: AxisName, *, groups: Groups = None) -> PyTree:
     Returns:
         `x`, bit for bit.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure = flatten("barrier", x)
     arrays = [leaf.array for leaf in leaves]
     # Leaves that vary over other axes wait apart, so that none takes on the type of another.
     kinds = collections.defaultdict(list)
     for index, array in enumerate(arrays):
         if array.size:
-            kinds[varying_axes(array).difference(team.names)].append(index)
+            kinds[varying_axes(array).difference(group.names)].append(index)
     for indices in kinds.values():
-        arrived = _all_arrived(team, [arrays[index] for index in indices])
+        arrived = _all_arrived(group, [arrays[index] for index in indices])
         for index in indices:
-            arrays[index] = move(team, _release, arrays[index], arrived)
+            arrays[index] = move(group, _release, arrays[index], arrived)
     return structure.unflatten(arrays)
 
 
-def _all_arrived(team: Team, arrays: list[jax.Array]) -> jax.Array:
+def _all_arrived(group: AxisGroup, arrays: list[jax.Array]) -> jax.Array:
     """True, but in a way that the compiler cannot know without a bit from every rank's arrays."""
     data = [jax.random.key_data(x) if is_key(x) else lax.stop_gradient(x) for x in arrays]
     # Without this the compiler could compute each first element ahead of the rest.
     data = lax.optimization_barrier(data)
     bit = jnp.stack([_first_bit(x) for x in data]).max()
-    return algorithms.all_reduce(team, Arithmetic.of(ReduceOp.MAX, bit.dtype), bit) <= 1
+    return algorithms.all_reduce(group, Arithmetic.of(ReduceOp.MAX, bit.dtype), bit) <= 1
 
 
 def _first_bit(x: jax.Array) -> jax.Array:

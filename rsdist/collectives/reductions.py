@@ -12,9 +12,9 @@ from rsdist.collectives import algorithms
 from rsdist.collectives.arguments import Groups, Leaf, check_rank, flatten, static_int
 from rsdist.collectives.arithmetic import Arithmetic, check_accumulate
 from rsdist.collectives.axes import AxisName, PyTree
+from rsdist.collectives.axis_groups import find_axis_group
 from rsdist.collectives.buckets import map_in_buckets
 from rsdist.collectives.ops import ReduceOp, check_dtype
-from rsdist.collectives.teams import find_team
 
 
 def all_reduce(
@@ -41,14 +41,14 @@ def all_reduce(
     Returns:
         The reduction, with the structure, shapes and dtypes of `x`.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("all_reduce", x, op, accumulate)
     bucket_bytes = 0 if bucket_bytes is None else static_int("bucket_bytes", bucket_bytes)
     if bucket_bytes < 0:
         raise ValueError(f"bucket_bytes={bucket_bytes} is negative. Pass a size, or None for none.")
 
     def reduce_array(array: jax.Array) -> jax.Array:
-        return algorithms.all_reduce(team, arithmetic_for(array.dtype), array)
+        return algorithms.all_reduce(group, arithmetic_for(array.dtype), array)
 
     arrays = [leaf.array for leaf in leaves]
     return structure.unflatten(map_in_buckets(reduce_array, arrays, bucket_bytes))
@@ -76,12 +76,12 @@ def reduce(
     Returns:
         The reduction on `root`, and its own `x` on every other rank.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("reduce", x, op, accumulate)
-    is_root = team.rank() == check_rank("root", root, team.size)
+    is_root = group.rank() == check_rank("root", root, group.size)
 
     def reduce_leaf(leaf: Leaf) -> jax.Array:
-        total = algorithms.all_reduce(team, arithmetic_for(leaf.array.dtype), leaf.array)
+        total = algorithms.all_reduce(group, arithmetic_for(leaf.array.dtype), leaf.array)
         return lax.select(is_root, total, leaf.array)
 
     return structure.unflatten(map(reduce_leaf, leaves))
@@ -112,12 +112,14 @@ def reduce_scatter(
     Returns:
         This rank's piece of each reduced leaf.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("reduce_scatter", x, op, accumulate)
 
     def reduce_leaf(leaf: Leaf) -> jax.Array:
-        split = leaf.split_axis("axis", axis, team.size, tiled=tiled)
-        piece = algorithms.reduce_scatter(team, arithmetic_for(leaf.array.dtype), leaf.array, split)
+        split = leaf.split_axis("axis", axis, group.size, tiled=tiled)
+        piece = algorithms.reduce_scatter(
+            group, arithmetic_for(leaf.array.dtype), leaf.array, split
+        )
         return piece if tiled else piece.squeeze(split)
 
     return structure.unflatten(map(reduce_leaf, leaves))
@@ -146,10 +148,10 @@ def scan(
     Returns:
         The running reduction, with the structure, shapes and dtypes of `x`.
     """
-    team = find_team(axis_name, groups)
+    group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("scan", x, op, accumulate)
     return structure.unflatten(
-        algorithms.scan(team, arithmetic_for(leaf.array.dtype), leaf.array, exclusive)
+        algorithms.scan(group, arithmetic_for(leaf.array.dtype), leaf.array, exclusive)
         for leaf in leaves
     )
 

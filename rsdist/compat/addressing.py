@@ -3,10 +3,8 @@
 import warnings
 from typing import Any
 
-import numpy as np
-
 from rsdist.compat import queries
-from rsdist.engine import Communicator, default, group_of
+from rsdist.engine import Communicator, default, group_of, rank_number
 
 
 def communicator(group: Any, what: str) -> Communicator | None:
@@ -33,6 +31,4 @@ def member(group: Any, name: str, global_rank: Any, group_rank: Any, fallback: A
         return None
     if global_rank is ...:
         raise ValueError(f"Pass {name}, a global rank, or group_{name}, a rank within the group.")
-    if not isinstance(global_rank, int | np.integer):
-        raise TypeError(f"{name} must be a rank, which is an int, not {global_rank!r}.")
-    return queries.get_group_rank(group, int(global_rank))
+    return queries.get_group_rank(group, rank_number(global_rank, name))

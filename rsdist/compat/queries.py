@@ -6,7 +6,7 @@ from typing import Any
 from rsdist import identity as identities
 from rsdist.backends.xla import gpus
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine import Backend, Group, default, group_of
+from rsdist.engine import Backend, Group, checked_rank, default, group_of
 
 
 def get_rank(group: Any = None) -> int:
@@ -59,9 +59,7 @@ def get_process_group_ranks(group: ProcessGroup | None) -> list[int]:
 def get_global_rank(group: ProcessGroup | None, group_rank: int) -> int:
     """The global rank of a member."""
     ranks = get_process_group_ranks(group)
-    if not 0 <= group_rank < len(ranks):
-        raise ValueError(f"The group's ranks are 0 to {len(ranks) - 1}; there is no {group_rank}.")
-    return ranks[group_rank]
+    return ranks[checked_rank(len(ranks), group_rank, "group_rank")]
 
 
 def get_group_rank(group: ProcessGroup | None, global_rank: int) -> int:

@@ -10,7 +10,7 @@ from rsdist.engine.group import Group, Subset, group_of, open_group
 from rsdist.engine.joining import DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT, Rendezvous
 from rsdist.engine.names import Backend, GlooTransport
 from rsdist.engine.operations import fixed_size, lists, messages, objects, reducing, variable_size
-from rsdist.engine.operations.common import buckets, checked_rank
+from rsdist.engine.operations.common import buckets, checked_rank, rank_number
 from rsdist.engine.packed_tree import copy_tree
 from rsdist.engine.work import Work, when_ended
 
@@ -38,6 +38,7 @@ __all__ = [
     "open_group",
     "operands",
     "options",
+    "rank_number",
     "reducing",
     "variable_size",
     "when_ended",

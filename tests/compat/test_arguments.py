@@ -70,7 +70,7 @@ def test_the_world(world):
         (lambda: dist.broadcast(X), ValueError, "Pass src"),
         (lambda: dist.broadcast(X, 1), ValueError, "Rank 1 is not in the group"),
         (lambda: dist.broadcast(X, 0, group_src=0), ValueError, "not both"),
-        (lambda: dist.reduce(X, group_dst=-1), ValueError, "ranks are 0 to 0"),
+        (lambda: dist.reduce(X, group_dst=-1), ValueError, "Use 0 to 0"),
         (lambda: dist.reduce(X, "0"), TypeError, "which is an int"),
         (lambda: dist.all_gather([X, X], X), ValueError, "list of 1.*has 2"),
         (lambda: dist.all_gather_single(X[:3], X), ValueError, "1 times its elements"),

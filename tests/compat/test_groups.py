@@ -139,7 +139,7 @@ def every_way_to_init(folder, port):
     assert_array_equal(backend.all_reduce(x := mine()), [3, 6])
     assert_array_equal(backend.broadcast(x, 0), [1, 2])
     assert_array_equal(backend.all_gather(x), [[1, 2], [2, 4]])
-    with pytest.raises(ValueError, match="ranks are 0 to 1"):
+    with pytest.raises(ValueError, match="Use 0 to 1"):
         backend.broadcast(x, 2)
     backend.barrier()
     backend.destroy_process_group()

@@ -82,7 +82,9 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
 def _benchmark(arguments: argparse.Namespace) -> measure.Benchmark:
     backend, mode = resolve(arguments.backend).value, arguments.mode
     if mode == "pmap" and backend in ("shm", "mpi"):
-        raise ValueError(f"pmap cannot span the ranks of {backend}. Use --backend gloo, tcp or nccl")
+        raise ValueError(
+            f"pmap cannot span the ranks of {backend}. Use --backend gloo, tcp or nccl"
+        )
     return measure.Benchmark(
         _collectives(",".join(arguments.collectives) or "all_reduce", mode),
         parse_sizes(" ".join(arguments.sizes)),

@@ -1,12 +1,13 @@
 """What several operations share."""
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
 
 from rsdist.backends.call import Call
+from rsdist.collectives.arguments import check_rank
+from rsdist.collectives.buckets import fill_buckets
 from rsdist.engine.communicator import Communicator
 from rsdist.engine.packed_tree import PackedTree, Signature, byte_sizes, describe
 
@@ -31,30 +32,22 @@ def uneven_call_for(name: str, arrays: tuple[str, ...], *settings: str) -> Call:
 @functools.lru_cache(256)
 def buckets(signature: Signature, large: int = LARGE_ARRAY, limit: int = BUCKET) -> list[list[int]]:
     """Which arrays travel together: small ones of one dtype, up to `limit` bytes."""
-    found: list[list[int]] = []
-    filling: dict[str, tuple[list[int], int]] = {}
-    for index, ((_, dtype, _), size) in enumerate(
-        zip(signature, byte_sizes(signature), strict=True)
-    ):
-        if size >= large:
-            found.append([index])
-            continue
-        bucket, used = filling.get(dtype, ([], 0))
-        if not bucket or used + size > limit:
-            bucket, used = [], 0
-            found.append(bucket)
-        bucket.append(index)
-        filling[dtype] = bucket, used + size
-    return found
+    pairs = zip(signature, byte_sizes(signature), strict=True)
+    return fill_buckets(((dtype if n < large else None, n) for (_, dtype, _), n in pairs), limit)
+
+
+def rank_number(rank: Any, what: str) -> int:
+    """`what` names the argument."""
+    if not isinstance(rank, _INTEGERS):
+        raise TypeError(f"{what} must be a rank, which is an int, not {rank!r}.")
+    return int(rank)
 
 
 def checked_rank(size: int, rank: Any, what: str) -> int:
-    """`rank` as one of a group's `size` ranks. `what` names the argument."""
-    if not isinstance(rank, _INTEGERS):
-        raise TypeError(f"{what} must be a rank, which is an int, not {rank!r}.")
-    if not 0 <= rank < size:
-        raise ValueError(f"{what} is {rank}, and the group's ranks are 0 to {size - 1}.")
-    return operator.index(rank)
+    """`rank` as one of a group's `size` ranks."""
+    if type(rank) is int and 0 <= rank < size:
+        return rank
+    return check_rank(what, rank_number(rank, what), size)
 
 
 def one_each(comm: Communicator, trees: Any, what: str) -> list[PackedTree]:

@@ -37,7 +37,7 @@ def broadcast(
     comm: Communicator, tensor: Any, root: Any, async_op: bool, bucket_bytes: int | None = None
 ) -> Any:
     root, arrays = (
-        checked_rank(comm.size, root, "broadcast: the root"),
+        checked_rank(comm.size, root, "broadcast: root"),
         PackedTree(tensor, "broadcast: tensor"),
     )
     settings = [f"root={comm.peers.members[root]}"]

@@ -41,7 +41,7 @@ def broadcast(comm: Communicator, items: list[Any], root: int) -> list[Any]:
     what = "broadcast_object_list"
     if not isinstance(items, list):
         raise TypeError(f"{what} takes a list, not {type(items).__name__}. Pass `[the_object]`.")
-    is_root = comm.rank == checked_rank(comm.size, root, f"{what}: the root")
+    is_root = comm.rank == checked_rank(comm.size, root, f"{what}: root")
     call = Call(what, [f"{len(items)} objects", f"root={comm.peers.members[root]}"])
     source = _dump(items) if is_root else None
 

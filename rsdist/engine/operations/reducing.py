@@ -47,7 +47,7 @@ def all_reduce(comm: Communicator, tensor: Any, op: Any, async_op: bool) -> Any:
 
 
 def reduce(comm: Communicator, tensor: Any, root: Any, op: Any, async_op: bool) -> Any:
-    return _reduce(comm, tensor, op, checked_rank(comm.size, root, "reduce: the root"), async_op)
+    return _reduce(comm, tensor, op, checked_rank(comm.size, root, "reduce: root"), async_op)
 
 
 def reduce_scatter(comm: Communicator, output: Any, inputs: Any, op: Any, async_op: bool) -> Any:

@@ -51,7 +51,7 @@ def gather(
     comm: Communicator, tensor: Any, outputs: Any, root: Any, async_op: bool, what: str = "gather"
 ) -> Any:
     root, source = (
-        checked_rank(comm.size, root, f"{what}: the root"),
+        checked_rank(comm.size, root, f"{what}: root"),
         PackedTree(tensor, f"{what}: tensor"),
     )
     is_root = comm.rank == root
@@ -75,7 +75,7 @@ def gather(
 def scatter(
     comm: Communicator, output: Any, inputs: Any, root: Any, async_op: bool, what: str = "scatter"
 ) -> Any:
-    root = checked_rank(comm.size, root, f"{what}: the root")
+    root = checked_rank(comm.size, root, f"{what}: root")
     target = optional(output, f"{what}: tensor")
     sources: PackedTrees = [None] * comm.size
     outlines = None

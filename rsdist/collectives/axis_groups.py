@@ -30,7 +30,7 @@ from rsdist.collectives.partial_maps import can_sum_bfloat16, keeping_sharding
 
 
 @dataclasses.dataclass(frozen=True)
-class Team(abc.ABC):
+class AxisGroup(abc.ABC):
     """The caller's group among the ranks of some named axes. It holds no traced value."""
 
     names: tuple[Hashable, ...]
@@ -99,7 +99,7 @@ class Team(abc.ABC):
     def _permute(self, x: jax.Array, pairs: np.ndarray) -> jax.Array: ...
 
 
-class MeshTeam(Team):
+class MeshAxisGroup(AxisGroup):
     """Ranks that are devices: under pmap or shard_map."""
 
     def _gather(self, x: jax.Array, axis: int, varying: bool) -> jax.Array:
@@ -131,7 +131,7 @@ class MeshTeam(Team):
         return lax.ppermute(x, names, index.argsort(axis=None)[pairs].tolist())
 
 
-class VmapTeam(Team):
+class VmapAxisGroup(AxisGroup):
     """Ranks along at least one axis of vmap."""
 
     def _gather(self, x: jax.Array, axis: int, varying: bool) -> jax.Array:
@@ -164,12 +164,12 @@ class VmapTeam(Team):
         return jnp.asarray(self.members)[self._own(self.members.argsort(axis=None) // self.size)]
 
 
-def find_team(axis_name: AxisName, groups: Groups) -> Team:
-    """The team that a collective's `axis_name` and `groups` describe."""
+def find_axis_group(axis_name: AxisName, groups: Groups) -> AxisGroup:
+    """The group that a collective's `axis_name` and `groups` describe."""
     names = axis_names(axis_name)
     sizes = tuple(lax.axis_size(name) for name in names)
     parts = None if groups is None else check_groups(groups, math.prod(sizes))
-    kind = MeshTeam if names and len(mesh_axes(names)) == len(names) else VmapTeam
+    kind = MeshAxisGroup if names and len(mesh_axes(names)) == len(names) else VmapAxisGroup
     return kind(names, sizes, parts)
 
 
