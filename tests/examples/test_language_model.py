@@ -97,9 +97,10 @@ def test_its_step_lowers_for_eight_gpus():
     batch = (np.zeros((48, 65), np.int32), np.zeros(48, np.int32)), np.ones(48, bool)
     traced = train.trace(jax.eval_shape(create), batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    pattern = r'\.(all_\w+|reduce_scatter|collective_\w+)".*?dense<\[\[0, (\d)'
-    found = collections.Counter(re.findall(pattern, text))
-    data, model = "2", "1"  # the second device in the first one's group
+    pattern = r'\.(all_\w+|reduce_scatter|collective_\w+)".*?(?:dense<\[\[0, (\d)|name = "(\w+)")'
+    # JAX 0.10 lists the groups, which the second device of the first one tells apart.
+    axes = {"2": "data", "1": "model"}
+    found = collections.Counter((op, name or axes[i]) for op, i, name in re.findall(pattern, text))
     # Two embeddings and a layer's four weights, which the backward pass gathers again.
-    assert (found.pop(("all_gather", data)), found.pop(("reduce_scatter", data))) == (10, 6)
-    assert set(found) == {("all_reduce", data), ("all_reduce", model)}
+    assert (found.pop(("all_gather", "data")), found.pop(("reduce_scatter", "data"))) == (10, 6)
+    assert set(found) == {("all_reduce", "data"), ("all_reduce", "model")}
