@@ -18,7 +18,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Pure functions: [functions.md, gradients.md, optimizers.md, sampler.md, notebooks.md]
+  - Pure functions: [functions.md, gradients.md, mesh.md, models.md, optimizers.md, sampler.md, loaders.md, notebooks.md]
   - Processes:
       [launching.md, compiled-steps.md, process-groups.md, differences.md, backends.md, stores.md, ddp.md, torch-backend.md]
   - failures.md

@@ -152,10 +152,12 @@ class KeyOperand(JaxOperand):
     """Random keys travel as their bits."""
 
     def __init__(self, keys: jax.Array) -> None:
-        super().__init__(jax.random.key_data(keys))
+        with own_settings():
+            super().__init__(jax.random.key_data(keys))
         self._implementation = jax.random.key_impl(keys)
         self.kind = f"key {self._implementation}"
 
+    @own_settings()
     def like(self, flat: Buffer, shape: Shape) -> Any:
         return jax.random.wrap_key_data(super().like(flat, shape), impl=self._implementation)
 
@@ -314,6 +316,7 @@ def wrap(value: Any) -> Operand:
     )
 
 
+@own_settings()
 def blank(kind: str) -> Operand:
     """A model for new arrays of the kind that another rank passed."""
     library, _, detail = kind.partition(" ")

@@ -1,5 +1,6 @@
 """The norm of a tree whose leaves may be split over the ranks."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,15 +52,22 @@ def global_norm(tree: Any, axis_name: AxisName, *, sharded: Any) -> jax.Array:
     return norm_of_shards(jax.tree.leaves(floats.part), axes)
 
 
-def model_axes(leaf: Any, names: Axes, where: str, keyword: str) -> Axes:
-    """The manual axes beside `names` that split a leaf, by its type. `keyword` takes specs."""
+def model_axes(leaf: Any, names: Axes, where: str, keyword: str, strict: bool = True) -> Axes:
+    """The manual axes beside `names` that split a leaf, by its type. `keyword` takes specs.
+
+    Where the type cannot tell, it raises; or, unless `strict`, warns and counts none.
+    """
     others = other_manual_axes(names)
     if others and not checks_vma(others):
-        raise ValueError(
+        message = (
             f"{where} may be split or repeated over {others}. The norm depends on which, and "
             f"with check_vma off that cannot be seen. Pass its PartitionSpec in {keyword}=, or "
             "turn check_vma on."
         )
+        if strict:
+            raise ValueError(message)
+        warnings.warn(f"{message} It is taken as repeated.", stacklevel=2)
+        return ()
     return tuple(name for name in others if name in varying_axes(leaf))
 
 

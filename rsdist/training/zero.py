@@ -169,7 +169,10 @@ class ShardedOptimizer:
         leaves = named_leaves(grads, "grads")
         if self.specs is None:
             needed = leaves if self.max_norm is not None else []
-            return [model_axes(x, names, f"{_NAME}: {name}", "specs") for name, x in needed]
+            return [
+                model_axes(x, names, f"{_NAME}: {name}", "specs", strict=False)
+                for name, x in needed
+            ]
         splits = splitting_axes(self.specs, grads, names, f"{_NAME}: specs", "grads")
         for (name, _), axes in zip(leaves, splits, strict=True):
             if set(axes) & set(names):

@@ -1,4 +1,4 @@
-"""Random ways to train on a mesh. Each equals one device, or is refused with a leaf and a fix."""
+"""Random ways to train on a mesh. Each equals one device, or raises or warns with a leaf and a fix."""
 
 import dataclasses
 import random
@@ -155,7 +155,9 @@ def two_steps(gradient, optimizer):
 def test_it_equals_one_device_or_is_refused(seed):
     case = Case(seed)
     if case.must_be_refused():
-        with pytest.raises(ValueError, match=re.compile(r"(params|grads)\['.*check_vma on", re.S)):
+        with pytest.raises(
+            (ValueError, UserWarning), match=re.compile(r"(params|grads)\['.*check_vma on", re.S)
+        ):
             case.on_the_mesh()
         return
     got, expected = rsdist.to_host((case.on_the_mesh(), case.on_one_device()))
