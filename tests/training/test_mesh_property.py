@@ -1,4 +1,4 @@
-"""Random ways to train on a mesh. Each equals one device, or raises or warns with a leaf and a fix."""
+"""Random ways to train on a mesh. Each equals one device, or names a leaf and a fix."""
 
 import dataclasses
 import random
