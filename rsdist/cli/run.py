@@ -16,7 +16,7 @@ from rsdist.backends.xla import gpus
 from rsdist.control.address import LOOPBACK
 from rsdist.identity import master_port, variable
 from rsdist.launch import cores, runner
-from rsdist.launch.nodes import Plan
+from rsdist.launch.nodes import JobSpec
 from rsdist.launch.supervisor import GRACE_SECONDS, MAX_RANKS
 from rsdist.runtime import places
 from rsdist.timeouts import DEFAULT_TIMEOUT, as_seconds
@@ -185,7 +185,7 @@ def _command(arguments: argparse.Namespace) -> list[str]:
     return [sys.executable, *words]
 
 
-def _plan(arguments: argparse.Namespace) -> Plan:
+def _plan(arguments: argparse.Namespace) -> JobSpec:
     nodes, node = arguments.nnodes, arguments.node_rank
     if arguments.standalone and nodes > 1:
         raise ValueError(f"--standalone means one machine, but --nnodes is {nodes}")
@@ -198,7 +198,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     else:
         host, port = _address_for_nodes(host, port, bool(arguments.rdzv_endpoint))
     settings = (arguments.max_restarts, arguments.rdzv_id, arguments.rdzv_timeout)
-    return Plan(arguments.nproc_per_node, host, port, nodes, node, *settings)
+    return JobSpec(arguments.nproc_per_node, host, port, nodes, node, *settings)
 
 
 def _given_address(arguments: argparse.Namespace) -> tuple[str | None, int | None]:

@@ -48,7 +48,7 @@ def reduce_scatter(
     group: Group = None,
     async_op: bool = False,
 ) -> Any:
-    """The reduction of every rank's `input_list[rank]`. The entries may differ in shape."""
+    """Reduces entry r of all ranks' lists onto rank r. The entries may differ in shape."""
     comm = communicator(group, "reduce_scatter")
     return comm and reducing.reduce_scatter(comm, output, input_list, op, async_op)
 
@@ -56,7 +56,7 @@ def reduce_scatter(
 def reduce_scatter_single(
     output: Any, input: Any, op: Any = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Any:
-    """This rank's share of the reduction, cut along the first axis."""
+    """Reduces `input` over the ranks, splits that along its first axis, and gives rank r part r."""
     comm = communicator(group, "reduce_scatter_single")
     return comm and reducing.reduce_scatter_single(comm, output, input, op, async_op)
 
@@ -120,7 +120,7 @@ def scatter(
     async_op: bool = False,
     group_src: int | None = None,
 ) -> Any:
-    """`scatter_list[rank]` of rank `src` (by default 0)."""
+    """Sends entry r of the list of `src` (by default 0) to rank r, and returns this rank's."""
     comm = communicator(group, "scatter")
     return comm and variable_size.scatter(
         comm, tensor, scatter_list, member(group, "src", src, group_src, fallback=0), async_op
@@ -130,7 +130,7 @@ def scatter(
 def all_to_all(
     output_tensor_list: Any, input_tensor_list: Any, group: Group = None, async_op: bool = False
 ) -> Any:
-    """A list of every rank's `input_tensor_list[rank]`. Their shapes may differ."""
+    """Sends entry r to rank r, and returns the list of entries received. Shapes may differ."""
     comm = communicator(group, "all_to_all")
     return comm and variable_size.all_to_all(comm, output_tensor_list, input_tensor_list, async_op)
 
@@ -143,7 +143,10 @@ def all_to_all_single(
     group: Group = None,
     async_op: bool = False,
 ) -> Any:
-    """Every rank's rows for this one, joined. Without split sizes, the rows divide evenly."""
+    """Splits `input` along its first axis, sends part r to rank r, and joins the parts received.
+
+    Without split sizes, the rows divide evenly.
+    """
     comm = communicator(group, "all_to_all_single")
     return comm and fixed_size.all_to_all_single(
         comm, output, input, output_split_sizes, input_split_sizes, async_op

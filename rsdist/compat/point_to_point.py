@@ -41,7 +41,7 @@ def recv(
     tag: int = 0,
     group_src: int | None = None,
 ) -> Any:
-    """What `src`, or any rank, sends with this tag. `irecv(...).source_rank()` tells who."""
+    """Returns the next message with this tag from `src`, or from any rank."""
     comm = communicator(group, "recv")
     return comm and messages.recv(
         comm, tensor, member(group, "src", src, group_src, None), tag, False
@@ -55,7 +55,7 @@ def irecv(
     tag: int = 0,
     group_src: int | None = None,
 ) -> Work | None:
-    """Starts a `recv`."""
+    """Starts a `recv`. The `Work`'s `source_rank()` tells who sent the message."""
     if not (comm := communicator(group, "irecv")):
         return None
     return messages.recv(comm, tensor, member(group, "src", src, group_src, None), tag, True)

@@ -78,13 +78,13 @@ class ProcessGroup:
     def reduce_scatter(
         self, output: Any, input_list: Any, op: Any = ReduceOp.SUM, async_op: bool = False
     ) -> Any:
-        """The reduction of every rank's `input_list[rank]`."""
+        """Reduces entry r of all ranks' lists onto rank r."""
         return reducing.reduce_scatter(self._comm, output, input_list, op, async_op)
 
     def reduce_scatter_single(
         self, output: Any, input: Any, op: Any = ReduceOp.SUM, async_op: bool = False
     ) -> Any:
-        """This rank's share of the reduction."""
+        """Reduces `input`, splits that along its first axis, and gives rank r part r."""
         return reducing.reduce_scatter_single(self._comm, output, input, op, async_op)
 
     def all_gather(self, tensor_list: Any, tensor: Any, async_op: bool = False) -> Any:
@@ -94,7 +94,7 @@ class ProcessGroup:
     def all_gather_single(
         self, output_tensor: Any, input_tensor: Any, async_op: bool = False
     ) -> Any:
-        """Every rank's `input_tensor`, joined."""
+        """Concatenates all ranks' `input_tensor` along the first axis."""
         return fixed_size.all_gather_single(self._comm, output_tensor, input_tensor, async_op)
 
     def gather(
@@ -106,13 +106,13 @@ class ProcessGroup:
     def scatter(
         self, tensor: Any, scatter_list: Any = None, src: int = 0, async_op: bool = False
     ) -> Any:
-        """`scatter_list[rank]` of rank `src`."""
+        """Sends entry r of the list of `src` to rank r, and returns this rank's."""
         return variable_size.scatter(self._comm, tensor, scatter_list, src, async_op)
 
     def all_to_all(
         self, output_tensor_list: Any, input_tensor_list: Any, async_op: bool = False
     ) -> Any:
-        """A list of every rank's `input_tensor_list[rank]`."""
+        """Sends entry r to rank r, and returns the list of entries received."""
         return variable_size.all_to_all(self._comm, output_tensor_list, input_tensor_list, async_op)
 
     def all_to_all_single(
@@ -123,7 +123,7 @@ class ProcessGroup:
         input_split_sizes: Any = None,
         async_op: bool = False,
     ) -> Any:
-        """Every rank's rows for this one, joined."""
+        """Splits `input` along its first axis, sends part r to rank r, and joins what arrives."""
         return fixed_size.all_to_all_single(
             self._comm, output, input, output_split_sizes, input_split_sizes, async_op
         )
@@ -136,7 +136,7 @@ class ProcessGroup:
         return messages.send(self._comm, tensor, dst, tag, async_op=False)
 
     def recv(self, tensor: Any, src: int | None = None, tag: int = 0) -> Any:
-        """What `src`, or any rank, sends with this tag."""
+        """Waits for a message with this tag from `src`, or from any rank, and returns it."""
         return messages.recv(self._comm, tensor, src, tag, async_op=False)
 
     def isend(self, tensor: Any, dst: int, tag: int = 0) -> Work:

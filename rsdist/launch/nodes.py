@@ -28,7 +28,7 @@ _PREFIX = "rsdist launcher"
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobSpec:
     """What one launcher was told. Without `node`, nodes are numbered as they arrive."""
 
     ranks: int
@@ -53,7 +53,7 @@ class Nodes:
         ending: Why the job must end without a restart, if it must.
     """
 
-    def __init__(self, plan: Plan, check: Callable[[], None]) -> None:
+    def __init__(self, plan: JobSpec, check: Callable[[], None]) -> None:
         self._plan, self._check = plan, check
         self.trouble: str | None = None
         self.ending: str | None = None

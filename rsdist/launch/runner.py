@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from rsdist.errors import DistError
-from rsdist.launch.nodes import Nodes, Plan
+from rsdist.launch.nodes import JobSpec, Nodes
 from rsdist.launch.output import say
 from rsdist.launch.supervisor import Failure, Supervisor, signal_name
 
@@ -20,7 +20,7 @@ class _Stopped(Exception):
     """A signal has ended the job."""
 
 
-def run(command: Sequence[str], plan: Plan, grace: float) -> int:
+def run(command: Sequence[str], plan: JobSpec, grace: float) -> int:
     """Runs this machine's ranks until the job is over, and returns its exit status."""
     _allow_many_files()
     runner = _Runner(command, plan, grace)
@@ -36,7 +36,7 @@ def run(command: Sequence[str], plan: Plan, grace: float) -> int:
 
 
 class _Runner:
-    def __init__(self, command: Sequence[str], plan: Plan, grace: float) -> None:
+    def __init__(self, command: Sequence[str], plan: JobSpec, grace: float) -> None:
         self._command, self._plan, self._grace = command, plan, grace
         self.signals: deque[int] = deque()
         self.stopped_by = 0

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -228,6 +229,15 @@ def the_wrapper_is_a_torch_module():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@check
+def a_wrapper_saved_by_release_e08c2fa_loads_and_trains():
+    path = Path(__file__).with_name("stored") / "torch_wrapper_1.pt"
+    ddp = torch.load(path, weights_only=False)
+    (output := ddp(torch.full((2,), float(RANK)))).backward()
+    assert output == 4 * RANK + 1
+    assert ddp.module.weight.grad.tolist() == [[(SIZE - 1) / 2] * 2]
 
 
 @check

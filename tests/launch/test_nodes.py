@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from rsdist.errors import DistError, DistTimeoutError
-from rsdist.launch.nodes import Nodes, Plan
+from rsdist.launch.nodes import JobSpec, Nodes
 from tests.launch.jobs import are_gone, eventually, launch, ready_pids, write_script
 from tests.processes import free_port
 
@@ -91,7 +91,7 @@ def test_losing_a_launcher_ends_the_job(victim, signum, message, tmp_path):
 
 @pytest.fixture
 def plan():
-    return Plan(ranks=2, host="127.0.0.1", port=free_port(), nodes=3, timeout=30)
+    return JobSpec(ranks=2, host="127.0.0.1", port=free_port(), nodes=3, timeout=30)
 
 
 def layout_of(plan):

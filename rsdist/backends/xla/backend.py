@@ -138,7 +138,7 @@ class XlaBackend(BaseBackend):
         """The right to start a program with `ranks`.
 
         All of them must have said that they are coming, and have no work left for their device.
-        Such work waits for the running program, whose partner may be waiting for this turn.
+        Such work waits for the running program, whose partner may be waiting for this launch.
         """
 
     def _run(
@@ -148,7 +148,7 @@ class XlaBackend(BaseBackend):
         devices = tuple(self._devices[COLLECTIVES][rank] for rank in ranks)
         self.enter(call)
         deadline = Deadline(self.peers, call.name)
-        with self._launching(ranks, "turn", deadline):
+        with self._launching(ranks, "launch", deadline):
             return self._execute(COLLECTIVES, recipe, operand, devices, deadline)
 
     def _transfer(self, stream: int, words: Buffer, src: int, dst: int) -> Buffer:
@@ -157,7 +157,7 @@ class XlaBackend(BaseBackend):
         order = 1 if devices[0].id < devices[1].id else -1
         one_way = recipe("permute", pairs=((0, 1)[::order],))
         deadline = Deadline(self.peers, *(("send", [dst]) if stream == SENDS else ("recv", [src])))
-        with self._launching([src, dst], f"turn {src} to {dst}", deadline):
+        with self._launching([src, dst], f"launch {src} to {dst}", deadline):
             return self._execute(stream, one_way, words, devices[::order], deadline)
 
     def _execute(

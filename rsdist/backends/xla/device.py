@@ -41,9 +41,9 @@ class DeviceBackend(XlaBackend):
         self.transport = "NCCL" if platform == "gpu" else f"XLA on {platform}"
 
     def enter(self, call: Call) -> None:
-        """Shakes hands before every program, and agrees on its turn in a second round.
+        """Compares the calls before every program. Its launch order takes a second round.
 
-        One round would not be safe. A proposed turn holds up all later programs on the device, so
+        One round would not be safe. A proposed place in that order holds up all later programs, so
         a rank may propose only once the others have come: one of them might first need a send.
         """
         self.handshake(call)
