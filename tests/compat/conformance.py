@@ -78,7 +78,10 @@ def every_reduction_across_chunks_and_slices():
         result = dist.all_reduce(repeated(rows[RANK], length), op)
         period = expected.size
         same_reduction(result[:period], expected, op)
-        same_bits(result, repeated(result[:period], length))
+        if op in ("min", "max"):  # These hold NaNs, whose bits are not defined.
+            same_reduction(result, repeated(expected, length), op)
+        else:
+            same_bits(result, repeated(result[:period], length))
 
 
 @check
