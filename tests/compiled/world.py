@@ -360,7 +360,7 @@ def ranks_may_differ_in_what_they_compute():
 
 
 @check
-def eager_calls_and_other_meshes_overlap_a_step():
+def eager_calls_overlap_steps_on_two_meshes():
     everyone = line(11)
     firsts = Mesh(np.array([jax.local_devices(rank)[0] for rank in range(SIZE)]), "a")
 
@@ -374,13 +374,13 @@ def eager_calls_and_other_meshes_overlap_a_step():
     def eager():
         return [int(dist.all_reduce(np.full(70_000, RANK + turn))[-1]) for turn in range(100)]
 
-    # JAX 0.10 has threads for one program at a time, so two can wait for each other, on Gloo too.
-    steps = [runs(everyone), runs(firsts if jax.__version_info__ >= (0, 12) else everyone)]
+    # XLA may start programs on different meshes in either order, so those do not overlap here.
+    steps = [runs(everyone), runs(firsts)]
     with ThreadPoolExecutor(1) as pool:
         totals = pool.submit(eager)
-        results = [(step(*xs), expected) for _ in range(5) for step, xs, expected in steps]
-        for result, expected in results:
-            assert_own_shards(result, expected)
+        for step, xs, expected in 2 * steps:
+            for result in [step(*xs) for _ in range(3)]:
+                assert_own_shards(result, expected)
     assert totals.result() == [sum(range(SIZE)) + SIZE * turn for turn in range(100)]
 
 
