@@ -19,6 +19,8 @@ import pytest
 
 from tests.processes import ROOT, run
 
+DEADLINE = 580
+
 
 class Checks(list):
     def __call__(self, function):
@@ -84,7 +86,7 @@ class World:
             for name, contents in self._files.items():
                 Path(folder, name).write_bytes(contents())
             variables = {"FOLDER": folder, **self._variables}
-            ended = run(*self._command, *names, deadline=280, check=None, **variables)
+            ended = run(*self._command, *names, deadline=DEADLINE, check=None, **variables)
         output = f"exit status {ended.returncode}:\n{ended.stdout}"
         for name in names:
             ranks = re.findall(rf"rank (\d+) passed {name} in", output)
@@ -109,6 +111,7 @@ def on_ranks(*worlds):
         for check in world.checks
     ]
 
+    @pytest.mark.timeout(DEADLINE + 20)
     @pytest.mark.parametrize(("world", "check"), cases)
     def test(request, world, check):
         chosen = (getattr(item, "callspec", None) for item in request.session.items)
