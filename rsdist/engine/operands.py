@@ -16,6 +16,8 @@ from rsdist.backends.jax_settings import own_settings
 
 Shape = tuple[int, ...]
 
+_GUARD = "jax_transfer_guard_host_to_device"
+
 
 class Operand:
     """One array of the caller's.
@@ -114,7 +116,7 @@ class JaxOperand(Operand):
             type(flat) is np.ndarray
             and not isinstance(model.sharding, jax.NamedSharding)
             and model.sharding.num_devices == 1
-            and jax.config.jax_transfer_guard_host_to_device is None
+            and getattr(jax.config, _GUARD) is None
         ):
             aval, (device,) = jax.core.ShapedArray(shape, flat.dtype), model.devices()
             shard = flat.reshape(shape)
