@@ -24,7 +24,7 @@ test: $(VENV)/.tests
 	$(PYTEST) -m "not slow"
 
 # To run only some: `make test-slow ONLY=tests/compat`.
-test-slow: $(VENV)/.tests
+test-slow: $(VENV)/.clients
 	$(PYTEST) -m slow $(ONLY)
 
 test-gpu: $(VENV)/.tests
@@ -50,6 +50,11 @@ $(VENV)/.examples: pyproject.toml hatch_build.py $(wildcard rsdist/backends/shm/
 
 $(VENV)/.tests: $(VENV)/.examples Makefile
 	$(INSTALL) $(PEERS) $(TEST_TOOLS)
+	touch $@
+
+# Slow tests train with these libraries on the torch backend.
+$(VENV)/.clients: $(VENV)/.tests
+	$(if $(PEERS),$(INSTALL) $(PEERS) lightning accelerate transformers)
 	touch $@
 
 $(VENV)/.checks: $(VENV)/.tests

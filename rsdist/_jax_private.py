@@ -76,6 +76,17 @@ def set_world(coordination: Any, address: str | None, rank: int, size: int) -> N
     global_state.num_processes = size
 
 
+def joined_world() -> tuple[Any, str | None, int, int]:
+    """What `set_world` takes, as it is now. Asking starts no backend."""
+    from jax._src import xla_bridge
+    from jax._src.distributed import global_state as state
+
+    if state.client is None and xla_bridge.backends_are_initialized():
+        # The hosts of a TPU pod find each other without a coordinator.
+        return None, None, xla_bridge.process_index(), xla_bridge.process_count()
+    return state.client, state.coordinator_address, state.process_id, state.num_processes
+
+
 def without_source_locations() -> AbstractContextManager[None]:
     """Keeps file names and lines out of a program: ranks must compile the very same one."""
     from jax._src import config

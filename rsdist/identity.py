@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 
@@ -16,8 +18,8 @@ class Identity:
         local_world_size: How many of the job's processes its machine has, or None likewise.
         master_addr: The host of the job's store, if one is set.
         master_port: The port of the job's store, if one is set.
-        launcher: "rsdist", "torchrun", "openmpi", "mpich" or "slurm"; None for a process that
-            was started by hand.
+        launcher: Such as "rsdist", "torchrun", "openmpi", "mpich" or "slurm"; "jax" or "torch" for
+            a world that the program made with that library; None for one started by hand.
     """
 
     rank: int = 0
@@ -28,6 +30,16 @@ class Identity:
     master_port: int | None = None
     launcher: str | None = None
 
+
+JOB_MARK = "RSDIST_JOB_"
+"""The start of a variable by which a launcher knows the processes that it must end."""
+
+# Launchers that need no special care: their names for the rank, the size, and both on this machine.
+_OTHER_LAUNCHERS = {
+    "pals": ("PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    "flux": ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", None),
+    "jax": ("JAX_PROCESS_ID", "JAX_NUM_PROCESSES", None, None),
+}
 
 _recorded: Identity | None = None
 
@@ -52,13 +64,60 @@ def from_environment() -> Identity:
     """Reads the variables of the innermost launcher; with none, the world has one process.
 
     RANK and WORLD_SIZE come first, then Open MPI's, MPICH's and SLURM's variables: each launcher
-    in that list can be started by the later ones, whose variables it passes on.
+    in that list can be started by the later ones, whose variables it passes on. Where they show no
+    other process, a world that the program made with JAX or torch counts.
 
     Raises:
-        ValueError: A variable is malformed, or set without one that it needs.
+        ValueError: A variable is malformed, or set without one that it needs; or the process is
+            one of several, and its rank is unknown.
     """
-    identity = _torch_style() or _open_mpi() or _mpich() or _slurm() or Identity()
+    made = _made_by_the_program()
+    try:
+        identity = _torch_style() or _scheduler() or Identity()
+        if identity.world_size == 1:
+            identity = made or identity
+        if identity == Identity():
+            _refuse_unknown_worlds()
+    except ValueError:
+        if made is None:
+            raise
+        identity = made
     return replace(identity, master_addr=variable("MASTER_ADDR"), master_port=master_port())
+
+
+def given(rank: int | None, world_size: int | None) -> Identity:
+    """The current identity, with the rank and size that the program passed in place of its own.
+
+    A variable that an argument replaces may be missing or malformed.
+    """
+    try:
+        known = current()
+    except ValueError:
+        rank = integer_variable("RANK") if rank is None else rank
+        world_size = world_size or integer_variable("WORLD_SIZE", least=1)
+        if rank is None or world_size is None:
+            raise
+        return Identity(rank, world_size, None, None, variable("MASTER_ADDR"), master_port())
+    place = known.rank if rank is None else rank, world_size or known.world_size
+    if place == (known.rank, known.world_size):
+        return known
+    if rank is None:
+        raise ValueError(
+            f"world_size is {world_size}, and no launcher gave a rank. Pass rank= too."
+        )
+    return replace(known, rank=rank, world_size=place[1], local_rank=None, local_world_size=None)
+
+
+def slurm_step() -> int | None:
+    """The number of the step that `srun` started this process in.
+
+    A batch script and the shell of `salloc` are no such step. SLURM gives them the highest numbers
+    of 32 bits, which some releases print as negative.
+    """
+    if (variable("SLURM_STEP_ID") or "").startswith("-"):
+        return None
+    step = integer_variable("SLURM_STEP_ID")
+    return None if step is None or step >= 0xFFFFFFF0 else step
 
 
 def master_port() -> int | None:
@@ -106,7 +165,7 @@ def _torch_style() -> Identity | None:
     else:
         launcher = "torchrun" if variable("TORCHELASTIC_RUN_ID") else None
     # Job scripts export WORLD_SIZE for torch and leave the rank to mpiexec or srun.
-    if variable("RANK") is None and (outer := _open_mpi() or _mpich() or _slurm()):
+    if variable("RANK") is None and (outer := _scheduler()):
         size = integer_variable("WORLD_SIZE", least=1)
         if size not in (None, outer.world_size):
             raise ValueError(
@@ -115,6 +174,45 @@ def _torch_style() -> Identity | None:
             )
         return None
     return _read(launcher, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def _scheduler() -> Identity | None:
+    return _open_mpi() or _mpich() or _other_launcher() or _slurm()
+
+
+def _other_launcher() -> Identity | None:
+    found = (_read(name, *names) for name, names in _OTHER_LAUNCHERS.items() if variable(names[0]))
+    return next(found, None)
+
+
+def _made_by_the_program() -> Identity | None:
+    if "jax" in sys.modules:
+        from rsdist import _jax_private
+
+        *_, rank, size = _jax_private.joined_world()
+        if size > 1:
+            return Identity(rank, size, None, None, launcher="jax")
+    torch = sys.modules.get("torch.distributed")
+    if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
+        return Identity(torch.get_rank(), torch.get_world_size(), None, None, launcher="torch")
+    return None
+
+
+def _refuse_unknown_worlds() -> None:
+    signs = [
+        *(n for n in ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES") if "," in os.getenv(n, "")),
+        *(
+            n
+            for n in ("JAX_NUM_PROCESSES", "MEGASCALE_NUM_SLICES")
+            if integer_variable(n) not in (None, 1)
+        ),
+        *(n for n in ("PMIX_RANK", "PMI_ID") if integer_variable(n)),
+    ]
+    if signs:
+        raise ValueError(
+            f"{signs[0]} shows that this process is one of several, and rsdist cannot tell which: "
+            "call jax.distributed.initialize() first, or set RANK and WORLD_SIZE"
+        )
 
 
 def _open_mpi() -> Identity | None:
@@ -133,17 +231,32 @@ def _mpich() -> Identity | None:
 
 def _slurm() -> Identity | None:
     # A batch script has SLURM_PROCID and the whole allocation's SLURM_NTASKS, but is one process.
-    # So is the shell of salloc, whose step has one of the highest numbers.
-    step = integer_variable("SLURM_STEP_ID")
-    if variable("SLURM_STEP_NUM_TASKS") is None and step is None:
+    if variable("SLURM_STEP_ID"):
+        if slurm_step() is None:
+            return None
+    elif variable("SLURM_STEP_NUM_TASKS") is None:
         return None
-    if step is not None and step >= 0xFFFFFFF0:
+    if _typed_in_slurms_terminal():
         return None
     size_name = "SLURM_STEP_NUM_TASKS" if variable("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     identity = _read("slurm", "SLURM_PROCID", size_name, "SLURM_LOCALID", None)
     if identity is None or identity.world_size == 1:
         return identity
     return replace(identity, local_world_size=_slurm_tasks_here())
+
+
+def _typed_in_slurms_terminal() -> bool:
+    """After `srun -n 4 --pty bash` only task 0 has a shell, and runs its commands alone.
+
+    SLURM_PTY_PORT is also set for `srun --pty python`, and passed on to an `srun` typed in that
+    shell. Only an interactive shell gives each command a process group of its own.
+    """
+    if not variable("SLURM_PTY_PORT") or integer_variable("SLURM_PROCID"):
+        return False
+    with suppress(OSError):
+        if task := integer_variable("SLURM_TASK_PID"):
+            return os.getpgid(task) != os.getpgrp()
+    return True
 
 
 def _slurm_tasks_here() -> int | None:
@@ -168,7 +281,7 @@ def _read(
     launcher: str | None,
     rank_name: str,
     size_name: str,
-    local_rank_name: str,
+    local_rank_name: str | None,
     local_size_name: str | None,
 ) -> Identity | None:
     rank, size = integer_variable(rank_name), integer_variable(size_name, least=1)
@@ -177,9 +290,9 @@ def _read(
     if rank is None and size == 1:
         rank = 0
     if rank is None or size is None:
-        given, missing = (size_name, rank_name) if rank is None else (rank_name, size_name)
-        raise ValueError(f"{given} is set but {missing} is not: set both or neither")
-    local_rank = integer_variable(local_rank_name)
+        present, missing = (size_name, rank_name) if rank is None else (rank_name, size_name)
+        raise ValueError(f"{present} is set but {missing} is not: set both or neither")
+    local_rank = integer_variable(local_rank_name) if local_rank_name else None
     local_size = integer_variable(local_size_name, least=1) if local_size_name else None
     _require_below(rank_name, rank, size_name, size)
     if local_size is not None and local_size > size:
@@ -190,6 +303,8 @@ def _read(
     return Identity(rank, size, local_rank, local_size, launcher=launcher)
 
 
-def _require_below(name: str, value: int | None, bound_name: str | None, bound: int | None) -> None:
+def _require_below(
+    name: str | None, value: int | None, bound_name: str | None, bound: int | None
+) -> None:
     if value is not None and bound is not None and value >= bound:
         raise ValueError(f"{name}={value} must be below {bound_name}={bound}")

@@ -37,7 +37,7 @@ def kill_tree(process):
     process.wait()
 
 
-def run(*command, deadline=120, check=True, cwd=ROOT, **variables):
+def run(*command, deadline=120, check=True, cwd=ROOT, stdin=subprocess.DEVNULL, **variables):
     """Runs a command to its end; `stdout` of the result holds both output streams.
 
     With `check=False` any exit status will do, and with None also a missed deadline.
@@ -47,7 +47,7 @@ def run(*command, deadline=120, check=True, cwd=ROOT, **variables):
             [str(word) for word in command],
             env=environment(**variables),
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=log,
             stderr=log,
         )

@@ -43,6 +43,16 @@ def read(variables, monkeypatch):
         # One process inside an allocation: a batch script, and salloc's shell.
         (SBATCH, Identity()),
         (f"{SBATCH} SLURM_STEP_ID=4294967290", Identity()),
+        (f"{SBATCH} SLURM_STEP_ID=-5", Identity()),
+        (f"{SRUN} SLURM_STEP_ID=-6", Identity()),
+        (f"{SRUN} SLURM_PROCID=0 SLURM_PTY_PORT=4000", Identity()),
+        ("JAX_PROCESS_ID=1 JAX_NUM_PROCESSES=2", Identity(1, 2, None, None, launcher="jax")),
+        (
+            "PALS_RANKID=3 PALS_LOCAL_RANKID=1 WORLD_SIZE=4",
+            Identity(3, 4, 1, None, launcher="pals"),
+        ),
+        ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2", Identity(1, 2, None, None, launcher="flux")),
+        ("TPU_WORKER_HOSTNAMES=localhost", Identity()),
         # One launcher inside another.
         (f"{SRUN} {TORCH} TORCHELASTIC_RUN_ID=a", Identity(5, 8, 1, 4, launcher="torchrun")),
         (
@@ -63,6 +73,10 @@ def test_environments(variables, expected, monkeypatch):
     ("variables", "message"),
     [
         ("RANK=0", "WORLD_SIZE is not"),
+        ("PALS_RANKID=0", "PALS_RANKID is set but WORLD_SIZE is not"),
+        ("TPU_WORKER_HOSTNAMES=a,b", "one of several"),
+        ("JAX_NUM_PROCESSES=2", "one of several"),
+        ("PMIX_RANK=1", "one of several"),
         ("WORLD_SIZE=2", "but RANK is not"),
         ("RANK=one WORLD_SIZE=2", "RANK must be a whole number"),
         ("RANK=-1 WORLD_SIZE=2", "RANK must be a whole number"),
@@ -83,6 +97,13 @@ def test_environments(variables, expected, monkeypatch):
 def test_a_partial_or_malformed_environment_names_the_variable(variables, message, monkeypatch):
     with pytest.raises(ValueError, match=message):
         read(variables, monkeypatch)
+
+
+def test_arguments_replace_variables(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2", "MASTER_ADDR": "node"})
+    assert identity.given(1, 2) == identity.given(1, None) == Identity(1, 2, None, None, "node")
+    with pytest.raises(ValueError, match="RANK is not"):
+        identity.given(None, 2)
 
 
 def test_space_around_a_value_does_not_matter(monkeypatch):

@@ -30,8 +30,10 @@ def coordinate():
 
     _jax_private.set_world(client, address, 0, 1)
     assert jax.distributed.is_initialized()
+    assert _jax_private.joined_world() == (client, address, 0, 1)
     _jax_private.set_world(None, None, 0, 1)
     assert not jax.distributed.is_initialized()
+    assert _jax_private.joined_world() == (None, None, 0, 1)
     client.shutdown()
     service.shutdown()
 

@@ -1,38 +1,29 @@
-"""`rsdist run`: turns torchrun's flags into a plan for the launcher."""
+"""`rsdist run`: turns torchrun's flags into settings for the launcher."""
 
 import argparse
 import functools
-import math
 import os
 import re
 import shutil
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
-from rsdist.backends.xla import gpus
+from rsdist.cli import flags
 from rsdist.control.address import LOOPBACK
 from rsdist.identity import master_port, variable
-from rsdist.launch import cores, runner
+from rsdist.launch import logs, runner
 from rsdist.launch.nodes import JobSpec
-from rsdist.launch.supervisor import GRACE_SECONDS, MAX_RANKS
+from rsdist.launch.output import say
+from rsdist.launch.supervisor import POLL_SECONDS, Supervision
 from rsdist.runtime import places
-from rsdist.timeouts import DEFAULT_TIMEOUT, as_seconds
+from rsdist.timeouts import DEFAULT_TIMEOUT, GRACE_SECONDS
 
 _RENDEZVOUS_PORT = 29400
 
-_ONE_STREAM = "every line starts with its rank, so redirect the output or filter it with grep"
 _REFUSED = {
-    "log-dir": _ONE_STREAM,
-    "redirects": _ONE_STREAM,
-    "tee": _ONE_STREAM,
-    "local-ranks-filter": _ONE_STREAM,
-    "monitor-interval": "a failed rank is noticed at once, so leave it out",
     "start-method": "ranks are always fresh interpreters, so leave it out",
-    "rdzv-conf": "for a timeout, use --rdzv-timeout",
-    "local-addr": "to choose the address, set GLOO_SOCKET_IFNAME",
     "shutdown-timeout": "use --grace-period",
     "world-size": "give the ranks on each machine with -n, and the machines with --nnodes",
 }
@@ -47,28 +38,46 @@ def add_parser(subparsers: Any) -> None:
         allow_abbrev=False,
     )
     option = functools.partial(_option, parser)
-    option("nproc-per-node", "N", _rank_count, 1, "ranks on this machine, or gpu, cpu or auto")
-    option("nnodes", "N", _node_count, 1, "machines, each with its own `rsdist run`")
-    option("node-rank", "N", _whole(0), None, "this machine's number (default: by arrival)")
+    option("nproc-per-node", "N", flags.rank_count, 1, "ranks on this machine, or gpu, cpu or auto")
+    option("nnodes", "N", flags.node_count, 1, "machines, each with its own `rsdist run`")
+    option("node-rank", "N", flags.whole(0), None, "this machine's number (default: by arrival)")
     option("master-addr", "HOST", str.strip, None, "the host of node 0")
-    option("master-port", "PORT", _whole(0, 65535), None, "default: a free one, or 29500 for nodes")
+    option(
+        "master-port",
+        "PORT",
+        flags.whole(0, 65535),
+        None,
+        "default: a free one, or 29500 for nodes",
+    )
     option("rdzv-endpoint", "HOST[:PORT]", str.strip, None, "both of those in one")
-    option("rdzv-backend", "NAME", _backend, None, "c10d or static, which are alike here")
+    option("rdzv-backend", "NAME", flags.backend, None, "c10d or static, which are alike here")
     option("rdzv-id", "NAME", str.strip, None, "a name on which all nodes must agree")
-    option("rdzv-timeout", "SECONDS", _seconds, DEFAULT_TIMEOUT, "how long nodes wait to meet")
-    option("max-restarts", "N", _whole(0), 0, "how often to restart all ranks after a failure")
-    option("grace-period", "SECONDS", _seconds, GRACE_SECONDS, "ranks' time to end by themselves")
+    option("rdzv-timeout", "SECONDS", flags.seconds, DEFAULT_TIMEOUT, "how long nodes wait to meet")
+    option("max-restarts", "N", flags.whole(0), 0, "how often to restart all ranks after a failure")
+    option(
+        "grace-period", "SECONDS", flags.seconds, GRACE_SECONDS, "ranks' time to end by themselves"
+    )
+    option("rdzv-conf", "KEY=VALUE,...", flags.rendezvous_settings, None, "such as join_timeout=60")
+    option("local-addr", "HOST", str.strip, None, "where other machines reach this one's ranks")
+    option("monitor-interval", "SECONDS", flags.seconds, None, "the longest time between checks")
+    option("role", "NAME", str.strip, None, "the ranks' ROLE_NAME")
+    option("log-dir", "FOLDER", str, None, "where the log files go (default: a temporary folder)")
+    option("redirects", "STREAMS", flags.streams, None, "to files: 1 stdout, 2 stderr, 3 both")
+    option(
+        "tee", "STREAMS", flags.streams, None, "to files and the console; for each rank, 0:1,1:3"
+    )
+    option("local-ranks-filter", "N,...", flags.local_ranks, None, "show only these ranks' output")
     _switch(parser, "standalone", "one machine and a free port, whatever address is given")
     _switch(parser, "module", "SCRIPT is a module, as with python -m")
     _switch(parser, "no-python", "SCRIPT is a program of its own")
     _switch(parser, "no-pin", "let every rank run on all cores")
     for name, advice in _REFUSED.items():
-        _add(parser, name, argparse.SUPPRESS, nargs="?", const="", type=_refusing(advice))
+        _add(parser, name, argparse.SUPPRESS, nargs="?", const="", type=flags.refusing(advice))
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(handler=functools.partial(_run, parser))
 
 
-_ALIASES = {"nproc-per-node": ["-n"], "module": ["-m"]}
+_ALIASES = {"nproc-per-node": ["-n"], "module": ["-m"], "redirects": ["-r"], "tee": ["-t"]}
 _UNLISTED_ALIASES = {"nproc-per-node": ["-np", "--nproc", "--nprocs"]}
 
 
@@ -98,55 +107,6 @@ def _switch(parser: argparse.ArgumentParser, name: str, text: str) -> None:
     _add(parser, name, text, action="store_true")
 
 
-def _refusing(advice: str) -> Callable[[str], NoReturn]:
-    def refuse(_: str) -> NoReturn:
-        raise argparse.ArgumentTypeError(f"rsdist has no such flag: {advice}")
-
-    return refuse
-
-
-def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        with suppress(ValueError):
-            if least <= int(text) <= most:
-                return int(text)
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"expected a whole number {bounds}, not {text!r}")
-
-    return convert
-
-
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        seconds = float(text.strip().lower().removesuffix("s"))
-        return seconds and as_seconds(seconds)
-    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
-
-
-def _rank_count(text: str) -> int:
-    word = text.strip().lower()
-    if word not in ("gpu", "cpu", "auto"):
-        return _whole(1, MAX_RANKS)(text)
-    if word != "cpu" and gpus.visible():
-        return len(gpus.visible())
-    if word == "gpu":
-        raise argparse.ArgumentTypeError("CUDA shows no GPU; check CUDA_VISIBLE_DEVICES")
-    return len(cores.available())
-
-
-def _node_count(text: str) -> int:
-    least, *most = map(_whole(1, 100_000), text.split(":"))
-    if most not in ([], [least]):
-        raise argparse.ArgumentTypeError(f"the set of nodes is fixed: give one number, not {text}")
-    return least
-
-
-def _backend(text: str) -> str:
-    if text.strip().lower() not in ("c10d", "static"):
-        raise argparse.ArgumentTypeError(f"rsdist has c10d and static, not {text!r}")
-    return text
-
-
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.no_pin:
         os.environ["RSDIST_PIN_CORES"] = "0"
@@ -157,7 +117,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     try:
-        return runner.run(_command(arguments), _plan(arguments), arguments.grace_period)
+        return runner.run(_command(arguments), _spec(arguments), _supervision(arguments))
     except BrokenPipeError:
         # As in `rsdist run ... | head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -185,8 +145,25 @@ def _command(arguments: argparse.Namespace) -> list[str]:
     return [sys.executable, *words]
 
 
-def _plan(arguments: argparse.Namespace) -> JobSpec:
-    nodes, node = arguments.nnodes, arguments.node_rank
+def _supervision(arguments: argparse.Namespace) -> Supervision:
+    redirects, tee, folder = arguments.redirects or {}, arguments.tee or {}, None
+    if arguments.log_dir and arguments.redirects is arguments.tee is None:
+        tee = {None: 3}
+    if any([*redirects.values(), *tee.values()]):
+        folder = logs.new_folder(arguments.log_dir, arguments.rdzv_id)
+        say(f"the ranks' logs are in {folder}")
+    variables = {"ROLE_NAME": arguments.role, "RSDIST_LOCAL_ADDR": arguments.local_addr}
+    return Supervision(
+        arguments.grace_period,
+        arguments.monitor_interval or POLL_SECONDS,
+        logs.Logs(folder, redirects, tee, arguments.local_ranks_filter),
+        {name: value for name, value in variables.items() if value},
+    )
+
+
+def _spec(arguments: argparse.Namespace) -> JobSpec:
+    conf = arguments.rdzv_conf or {}
+    nodes, node = arguments.nnodes, 0 if conf.get("is_host") else arguments.node_rank
     if arguments.standalone and nodes > 1:
         raise ValueError(f"--standalone means one machine, but --nnodes is {nodes}")
     if node is not None and node >= nodes:
@@ -197,8 +174,19 @@ def _plan(arguments: argparse.Namespace) -> JobSpec:
         host = host if host and places.names_loopback(host) else LOOPBACK
     else:
         host, port = _address_for_nodes(host, port, bool(arguments.rdzv_endpoint))
-    settings = (arguments.max_restarts, arguments.rdzv_id, arguments.rdzv_timeout)
-    return JobSpec(arguments.nproc_per_node, host, port, nodes, node, *settings)
+    beats = conf.get("keep_alive_interval", 5) * conf.get("keep_alive_max_attempt", 4)
+    return JobSpec(
+        arguments.nproc_per_node,
+        host,
+        port,
+        nodes,
+        node,
+        arguments.max_restarts,
+        arguments.rdzv_id,
+        timeout=conf.get("join_timeout") or conf.get("timeout") or arguments.rdzv_timeout,
+        silence=conf.get("read_timeout") or beats or JobSpec.silence,
+        may_serve=conf.get("is_host", True),
+    )
 
 
 def _given_address(arguments: argparse.Namespace) -> tuple[str | None, int | None]:

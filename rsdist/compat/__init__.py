@@ -1,5 +1,7 @@
 """Process groups, stores and DDP for torch-style scripts: `import rsdist.compat as dist`."""
 
+from datetime import timedelta
+
 from rsdist.collectives.ops import ReduceOp
 from rsdist.compat.collectives import (
     all_gather,
@@ -34,7 +36,9 @@ from rsdist.compat.pickled import (
     all_gather_object,
     broadcast_object_list,
     gather_object,
+    recv_object_list,
     scatter_object_list,
+    send_object_list,
 )
 from rsdist.compat.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from rsdist.compat.process_group import ProcessGroup
@@ -44,18 +48,24 @@ from rsdist.compat.queries import (
     get_global_rank,
     get_group_rank,
     get_local_rank,
+    get_node_local_rank,
     get_process_group_ranks,
     get_rank,
     get_world_size,
     is_available,
+    is_backend_available,
     is_distributed_available,
     is_gloo_available,
     is_initialized,
     is_master,
     is_mpi_available,
     is_nccl_available,
+    is_torchelastic_launched,
+    is_ucc_available,
+    is_xccl_available,
 )
 from rsdist.compat.store_groups import ProcessGroupGloo, ProcessGroupNCCL
+from rsdist.compat.subgroups import new_subgroups, new_subgroups_by_enumeration
 from rsdist.compat.world import (
     GroupMember,
     cleanup_distributed,
@@ -76,8 +86,12 @@ from rsdist.errors import (
     PeerLostError,
 )
 from rsdist.stores import FileStore, HashStore, PrefixStore, Store, TCPStore
+from rsdist.timeouts import DEFAULT_TIMEOUT
 
 _dist_broadcast_coalesced = broadcast_coalesced
+default_pg_timeout = timedelta(seconds=DEFAULT_TIMEOUT)
+# torch sorts errors by where they arise, and rsdist by their cause. Each of these catches them all.
+DistBackendError = DistNetworkError = DistStoreError = DistError
 
 __all__ = [
     "AllreduceOptions",
@@ -85,7 +99,10 @@ __all__ = [
     "BackendFactory",
     "BackendUnavailableError",
     "BroadcastOptions",
+    "DistBackendError",
     "DistError",
+    "DistNetworkError",
+    "DistStoreError",
     "DistTimeoutError",
     "DistributedBackend",
     "DistributedConfig",
@@ -124,6 +141,7 @@ __all__ = [
     "broadcast_coalesced",
     "broadcast_object_list",
     "cleanup_distributed",
+    "default_pg_timeout",
     "destroy_process_group",
     "gather",
     "gather_object",
@@ -132,6 +150,7 @@ __all__ = [
     "get_global_rank",
     "get_group_rank",
     "get_local_rank",
+    "get_node_local_rank",
     "get_process_group_ranks",
     "get_rank",
     "get_world_size",
@@ -140,16 +159,23 @@ __all__ = [
     "init_process_group",
     "irecv",
     "is_available",
+    "is_backend_available",
     "is_distributed_available",
     "is_gloo_available",
     "is_initialized",
     "is_master",
     "is_mpi_available",
     "is_nccl_available",
+    "is_torchelastic_launched",
+    "is_ucc_available",
+    "is_xccl_available",
     "isend",
     "monitored_barrier",
     "new_group",
+    "new_subgroups",
+    "new_subgroups_by_enumeration",
     "recv",
+    "recv_object_list",
     "reduce",
     "reduce_scatter",
     "reduce_scatter_single",
@@ -157,5 +183,6 @@ __all__ = [
     "scatter",
     "scatter_object_list",
     "send",
+    "send_object_list",
     "wrap_simple",
 ]

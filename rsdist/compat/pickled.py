@@ -45,6 +45,33 @@ def broadcast_object_list(
     )
 
 
+def send_object_list(
+    object_list: list[Any],
+    dst: int | None = None,
+    group: Group = None,
+    device: Any = None,
+    group_dst: int | None = None,
+    use_batch: bool = False,
+) -> None:
+    """Sends a list of objects to a rank that calls `recv_object_list`."""
+    if comm := communicator(group, "send_object_list"):
+        objects.send(comm, object_list, member(group, "dst", dst, group_dst))
+
+
+def recv_object_list(
+    object_list: list[Any],
+    src: int | None = None,
+    group: Group = None,
+    device: Any = None,
+    group_src: int | None = None,
+    use_batch: bool = False,
+) -> int:
+    """Fills `object_list` with the objects that a rank sent, and returns that rank."""
+    if not (comm := communicator(group, "recv_object_list")):
+        return -1
+    return objects.recv(comm, object_list, member(group, "src", src, group_src, None))
+
+
 def scatter_object_list(
     scatter_object_output_list: list[Any] | None,
     scatter_object_input_list: list[Any] | None = None,

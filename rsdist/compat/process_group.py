@@ -1,5 +1,6 @@
 """A set of ranks, with the collectives as methods."""
 
+from datetime import timedelta
 from typing import Any
 
 from rsdist.collectives.ops import ReduceOp
@@ -20,7 +21,8 @@ from rsdist.engine import (
     reducing,
     variable_size,
 )
-from rsdist.timeouts import DEFAULT_TIMEOUT
+from rsdist.stores import Store
+from rsdist.timeouts import DEFAULT_TIMEOUT, as_seconds
 
 
 class _Rank(int):
@@ -186,6 +188,39 @@ class ProcessGroup:
         work.wait()
         return work
 
+    def monitored_barrier(
+        self, timeout: float | timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Waits for all ranks. An error names each late one, whatever `wait_all_ranks` says."""
+        fixed_size.barrier(self._comm, False, None if timeout is None else as_seconds(timeout))
+
+    def name(self) -> str:
+        """The name of the group's backend."""
+        return self.backend.value
+
+    def set_timeout(self, timeout: float | timedelta) -> None:
+        """Sets how long this rank's later calls wait for the others."""
+        self.__rsdist_group__.set_timeout(as_seconds(timeout))
+
+    def get_group_store(self) -> Store:
+        """The store at which the job's ranks met."""
+        return self.__rsdist_group__.job.store
+
+    def shutdown(self) -> None:
+        """Finishes the group's calls and frees it, as `destroy_process_group` does."""
+        self.__rsdist_group__.close()
+
+    def abort(self) -> None:
+        """Fails the group's running calls on all ranks, and frees it."""
+        self.__rsdist_group__.abort()
+        self.shutdown()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _handle_of, (self.__rsdist_group__,)
+
+    def __deepcopy__(self, memo: Any) -> "ProcessGroup":
+        return self
+
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}(rank={self.rank}, world_size={self.world_size}, "
@@ -202,6 +237,10 @@ class ProcessGroup:
         self.rank, self.world_size = _Rank(group.rank), group.size
         self.backend = Backend(group.config.label)
         self.group_desc: str | None = None
+
+
+def _handle_of(group: Group) -> ProcessGroup:
+    return group.handle or process_group_for(group)
 
 
 def process_group_for(group: Group) -> ProcessGroup:

@@ -4,6 +4,7 @@ import importlib.util
 from typing import Any
 
 from rsdist import identity as identities
+from rsdist.backends.shm import core
 from rsdist.backends.xla import gpus
 from rsdist.compat.process_group import ProcessGroup
 from rsdist.engine import Backend, Group, checked_rank, default, group_of
@@ -26,6 +27,17 @@ def get_world_size(group: Any = None) -> int:
 def get_local_rank() -> int:
     """This process's number on its machine. Where no launcher says, it is 0 until init."""
     return identities.current().local_rank or 0
+
+
+def get_node_local_rank(fallback_rank: int | None = None) -> int:
+    """`get_local_rank`, by torch's name. Where that is unknown, `fallback_rank` or else 0."""
+    known = identities.current().local_rank
+    return fallback_rank or 0 if known is None else known
+
+
+def is_torchelastic_launched() -> bool:
+    """Whether torchrun started this process, or rsdist's launcher, which sets its variables."""
+    return identities.variable("TORCHELASTIC_RUN_ID") is not None
 
 
 def is_master() -> bool:
@@ -93,6 +105,26 @@ def is_nccl_available() -> bool:
 def is_mpi_available() -> bool:
     """Whether mpi4py is installed. Asking does not initialise MPI."""
     return importlib.util.find_spec("mpi4py") is not None
+
+
+def is_backend_available(backend: str) -> bool:
+    """Whether rsdist has a backend of that name, and it can run here."""
+    try:
+        name = Backend(backend)
+    except ValueError:
+        return False
+    checks = {Backend.NCCL: is_nccl_available, Backend.MPI: is_mpi_available}
+    return core.why_missing is None if name is Backend.SHM else checks.get(name, is_available)()
+
+
+def is_ucc_available() -> bool:
+    """Always false: rsdist has no such backend."""
+    return False
+
+
+def is_xccl_available() -> bool:
+    """Always false: rsdist has no such backend."""
+    return False
 
 
 def member_of(group: Any, what: str) -> Group:

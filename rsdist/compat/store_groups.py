@@ -24,7 +24,7 @@ class ProcessGroupGloo(ProcessGroup):
 
     Options = engine.options.Options
     Device = engine.options.Device
-    create_tcp_device = staticmethod(engine.options.tcp_device)
+    create_tcp_device = create_device = staticmethod(engine.options.tcp_device)
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
         if isinstance(options, timedelta | int | float):

@@ -9,10 +9,10 @@ from typing import Any, ParamSpec
 
 from rsdist import identity as identities
 from rsdist.backends.xla import gpus
-from rsdist.compat import queries
+from rsdist.compat import collectives, pickled, point_to_point, queries
 from rsdist.compat.config import DistributedConfig
 from rsdist.compat.process_group import ProcessGroup, process_group_for
-from rsdist.engine import Backend, Rendezvous, Subset, default, names, open_group, options
+from rsdist.engine import Backend, Rendezvous, Subset, Work, default, names, open_group, options
 from rsdist.stores import PrefixStore, as_store
 
 P = ParamSpec("P")
@@ -107,8 +107,9 @@ def init_process_group(
     group.WORLD = world = process_group_for(opened)
     try:
         if (torch := sys.modules.get("torch")) and torch.distributed.is_available():
-            from rsdist.torch import link
+            from rsdist.torch import compiler, link
 
+            compiler.exclude(collectives, pickled, point_to_point, ProcessGroup, Work)
             link.attach(opened)
     except BaseException:
         opened.close()
@@ -194,16 +195,14 @@ def cleanup_distributed() -> None:
 
 
 def _place(rank: int, world_size: int) -> DistributedConfig:
-    known = identities.current()
+    # The record checks the arguments, and converts them to integers.
     asked = DistributedConfig(
-        world_size=known.world_size if world_size == -1 else world_size,
-        rank=known.rank if rank == -1 else rank,
+        world_size=2**31 - 1 if world_size == -1 else world_size, rank=0 if rank == -1 else rank
     )
-    if rank == -1 and asked.world_size != known.world_size:
-        raise ValueError(
-            f"world_size is {world_size}, and no launcher gave a rank. Pass rank= too."
-        )
-    return asked
+    known = identities.given(
+        None if rank == -1 else asked.rank, None if world_size == -1 else asked.world_size
+    )
+    return DistributedConfig(world_size=known.world_size, rank=known.rank)
 
 
 def _gpu(device_id: Any) -> int | None:

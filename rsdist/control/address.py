@@ -35,12 +35,17 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+class UnknownHostError(ValueError):
+    """A name has no address, perhaps not yet."""
+
+
 def resolve(host: str) -> str:
     """The address of a host, IPv4 if it has one."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
-        raise ValueError(f"The host {host!r} has no address ({error}). Check its name.") from None
+        message = f"The host {host!r} has no address ({error}). Check its name."
+        raise UnknownHostError(message) from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
@@ -68,6 +73,8 @@ def of_interface(names: str, source: str) -> str:
 
 
 def from_environment() -> str | None:
+    if host := os.environ.get("RSDIST_LOCAL_ADDR", "").strip():
+        return resolve(host)
     names = os.environ.get("GLOO_SOCKET_IFNAME", "").strip()
     return of_interface(names, "GLOO_SOCKET_IFNAME") if names else None
 

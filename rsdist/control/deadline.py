@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rsdist.control import descriptors
 from rsdist.control.blame import Absence, find_absentees, lost_ranks, name_ranks
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
+from rsdist.timeouts import SUSPENSION
 
 if TYPE_CHECKING:
     from rsdist.control.peers import Peers
@@ -88,10 +89,14 @@ class Deadline(Countdown):
         super().__init__(what, timeout or peers.timeout)
         self._peers, self._partners, self._cause = peers, partners, cause
         self._question: str | None = None
+        self._checked = self.start
 
     def check(self, missing: Sequence[int] = ()) -> None:
         """Raises if the group has failed, and fails it if a needed rank is gone or time is up."""
         peers, now = self._peers, time.monotonic()
+        if now - self._checked > SUSPENSION:
+            self.start += now - self._checked  # The other ranks were probably suspended too.
+        self._checked = now
         if self._partners is None:
             peers.waits_until = now + _GRACE
         peers.raise_if_failed(self.what)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rsdist.control import verdicts
 from rsdist.control.channel import TICK, ControlChannel, Handler
 from rsdist.control.deadline import ANSWER_TIME, Deadline
 from rsdist.errors import (
@@ -108,8 +109,7 @@ class Peers:
     def fail(self, error: DistError) -> None:
         """Ends the group, and tells the others, so that all blame the same ranks."""
         if self.failure is None:
-            self.failure = type(error)(str(error), error.ranks)
-            self.control.troubled = True
+            self._end_with(type(error)(str(error), error.ranks))
             self.post(self.others, "failure", [type(error).__name__, str(error), error.ranks])
 
     def abandon(self, what: str, cause: BaseException) -> None:
@@ -160,8 +160,14 @@ class Peers:
         kind, message, ranks = body
         if self.control.rank in ranks and kind != MismatchError.__name__:
             message = f"on rank {self.members[sender]}, {message}"
-        self.control.troubled = True
-        self.failure = self.failure or _FAILURES.get(kind, DistError)(message, ranks)
+        if self.failure is None:
+            self._end_with(_FAILURES.get(kind, DistError)(message, ranks))
+
+    def _end_with(self, failure: DistError) -> None:
+        # First, since the rank may exit as soon as it sees the failure.
+        if isinstance(failure, PeerLostError | DistTimeoutError):
+            verdicts.record(self.control, str(failure), failure.ranks)
+        self.failure, self.control.troubled = failure, True
 
 
 def _forked(rank: int) -> DistError:

@@ -26,6 +26,12 @@ class JaxAdapter:
         self._accumulated: dict[str, Any] = {}
         self._compiled = functools.lru_cache(_LOSSES_KEPT)(self._compile)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _compiled=functools.lru_cache(_LOSSES_KEPT)(self._compile))
+
     @property
     def module(self) -> Any:
         return self._model.module

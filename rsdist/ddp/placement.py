@@ -21,6 +21,7 @@ class Placement:
 
     def __init__(self, device_ids: list[Any] | None, output_device: Any) -> None:
         devices = [_local_device(given, "device_ids") for given in device_ids or ()]
+        self._given = device_ids, output_device
         if len(set(devices)) < len(devices):
             raise ValueError(f"device_ids is {device_ids}, which names a device twice.")
         self._output = (
@@ -33,6 +34,9 @@ class Placement:
             mesh = Mesh(np.array(devices), ("batch",))
             self.whole = NamedSharding(mesh, PartitionSpec())
             self.by_rows = NamedSharding(mesh, PartitionSpec("batch"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, self._given
 
     def model(self, tree: Any) -> Any:
         return _put(tree, self.whole)

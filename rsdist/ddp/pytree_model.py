@@ -36,6 +36,9 @@ class PytreeModel:
         self.module, self._reducer, self._placement = module, reducer, placement
         self._copy_from_first_rank()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_outdated": []}
+
     @property
     def module(self) -> Any:
         self._copy_is_unread = False

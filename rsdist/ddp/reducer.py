@@ -21,6 +21,10 @@ class Reducer:
         self._first_step: tuple[list[str], list[str]] | None = None
         self._views: dict[tuple[str, ...], tuple[np.ndarray, list[np.ndarray]]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies of views would no longer lie in their buckets."""
+        return {**vars(self), "_views": {}}
+
     def mean(self, grads: dict[str, Any], zeros: Callable[[str], Any]) -> dict[str, Any]:
         """The gradients that any rank has. Mutable ones are averaged in place.
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 DEFAULT_BUCKET_MB = 25
@@ -21,6 +21,9 @@ class Settings:
     check_reduction: bool
     gradient_as_bucket_view: bool
     static_graph: bool
+    dim: int = 0
+    init_sync: bool = True
+    for_torch: dict[str, Any] = field(default_factory=dict)
 
 
 def listed(device_ids: Any) -> list[Any] | None:

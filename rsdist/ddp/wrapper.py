@@ -1,6 +1,7 @@
 """The public wrapper: its arguments, its members, and which adapter a model gets."""
 
 import contextlib
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -44,6 +45,10 @@ class DistributedDataParallel:
             arrays have no views, so nothing changes for them.
         static_graph: Promises that the same parameters get gradients at every step, so that the
             ranks need find that out only once.
+        dim: The axis of the batch. A JAX model on several devices needs 0.
+        init_sync: With False, a torch module is neither checked nor copied from rank 0.
+        **for_torch: The other arguments of torch's class, such as `mixed_precision`, for a torch
+            module.
 
     Attributes:
         module: The model. Assign the updated one here if it is immutable.
@@ -57,6 +62,7 @@ class DistributedDataParallel:
 
     process_group: Any
     device_ids: Any
+    output_device: Any
     training: bool
     require_backward_grad_sync: bool
 
@@ -79,6 +85,9 @@ class DistributedDataParallel:
         check_reduction: bool = False,
         gradient_as_bucket_view: bool = False,
         static_graph: bool = False,
+        dim: int = 0,
+        init_sync: bool = True,
+        **for_torch: Any,
     ) -> None:
         settings = Settings(
             device_ids=listed(device_ids),
@@ -89,6 +98,9 @@ class DistributedDataParallel:
             check_reduction=check_reduction,
             gradient_as_bucket_view=gradient_as_bucket_view,
             static_graph=static_graph,
+            dim=dim,
+            init_sync=init_sync,
+            for_torch=for_torch,
         )
         group = _checked_group(process_group)
         self._wrap(module, group, process_group or group.handle, settings)
@@ -196,6 +208,14 @@ class DistributedDataParallel:
         finally:
             self.require_backward_grad_sync = before
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        devices = [*(self.device_ids or ()), self.output_device]  # They cannot be copied.
+        memo.update({id(device): device for device in devices if isinstance(device, jax.Device)})
+        memo[id(self)] = twin = object.__new__(type(self))
+        state = copy.deepcopy(self.__getstate__(), memo)
+        getattr(twin, "__setstate__", vars(twin).update)(state)
+        return twin
+
     def __repr__(self) -> str:
         return (
             f"DistributedDataParallel({type(self.module).__name__}, "
@@ -203,11 +223,21 @@ class DistributedDataParallel:
         )
 
     def _wrap(self, module: Any, group: Group, handle: Any, settings: Settings) -> None:
+        _refuse_what_needs_torch(settings)
         vars(self).update(vars(settings), process_group=handle)
         self.training = getattr(module, "training", True)
         self.require_backward_grad_sync = True
         self._placement = Placement(settings.device_ids, settings.output_device)
         self._adapter = _adapter_for(module, Reducer(group, settings), self._placement)
+
+
+def _refuse_what_needs_torch(settings: Settings) -> None:
+    if names := [*settings.for_torch, *["init_sync=False"] * (not settings.init_sync)]:
+        raise TypeError(
+            f"DistributedDataParallel takes {', '.join(names)} only with a torch module."
+        )
+    if settings.dim != 0 and len(settings.device_ids or ()) > 1:
+        raise ValueError(f"dim is {settings.dim}, and device_ids split a batch along axis 0 only.")
 
 
 def _adapter_for(module: Any, reducer: Reducer, placement: Placement) -> Adapter:

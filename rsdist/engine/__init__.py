@@ -12,7 +12,7 @@ from rsdist.engine.names import Backend, GlooTransport
 from rsdist.engine.operations import fixed_size, lists, messages, objects, reducing, variable_size
 from rsdist.engine.operations.common import buckets, checked_rank, rank_number
 from rsdist.engine.packed_tree import copy_tree
-from rsdist.engine.work import Work, when_ended
+from rsdist.engine.work import Work, followed_by, when_ended
 
 __all__ = [
     "DEFAULT_MASTER_ADDR",
@@ -30,6 +30,7 @@ __all__ = [
     "copy_tree",
     "default",
     "fixed_size",
+    "followed_by",
     "group_of",
     "lists",
     "messages",

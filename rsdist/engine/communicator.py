@@ -12,6 +12,7 @@ from rsdist.backends.jax_settings import own_settings
 from rsdist.backends.solo import SoloBackend
 from rsdist.control.locks import ExclusiveLock, reentered
 from rsdist.control.worker import Worker
+from rsdist.engine import profiling
 from rsdist.engine.matching import Matcher
 from rsdist.engine.work import Work
 from rsdist.errors import MismatchError, NotInitializedError
@@ -43,13 +44,18 @@ class Communicator:
         self._worker = Worker("collectives")
         self._closed = False
 
-    def run(self, what: str, task: Callable[[BaseBackend], Any], async_op: bool) -> Any:
-        """Returns the task's result, or with `async_op` a `Work`."""
+    def run(
+        self, what: str, task: Callable[[BaseBackend], Any], async_op: bool, inputs: Any = None
+    ) -> Any:
+        """Returns the task's result, or with `async_op` a `Work`. `inputs` is for profilers."""
         if self.backend.platform:
             task = own_settings()(task)
+        start = self._submit if async_op else self.run_now
+        if not profiling.is_on():
+            return start(what, task, self.backend)
         if async_op:
-            return self._submit(what, task, self.backend)
-        return self.run_now(what, task, self.backend)
+            task = profiling.annotation(what, inputs)(task)
+        return profiling.record(what, inputs, lambda: start(what, task, self.backend))
 
     def run_now(
         self, what: str, task: Task, argument: Any, owner: Any = None, queued: bool = False

@@ -1,5 +1,8 @@
 """The default group, which calls use when they name none."""
 
+import copyreg
+from typing import Any
+
 from rsdist.engine.group import Group
 from rsdist.errors import NotInitializedError
 
@@ -15,6 +18,16 @@ def require(what: str) -> Group:
             f"{what} needs a process group. Call rsdist.compat.init_process_group() first."
         )
     return group
+
+
+def _pickled(chosen: Group) -> tuple[Any, ...]:
+    """As in torch, a model's wrapper loads onto the default group of the process that loads it."""
+    if chosen is not group:
+        raise TypeError("Only the default group can be pickled. Of a wrapper, pickle `ddp.module`.")
+    return require, ("Loading a DistributedDataParallel",)
+
+
+copyreg.pickle(Group, _pickled)
 
 
 def install(new: Group | None) -> None:

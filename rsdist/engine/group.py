@@ -90,6 +90,10 @@ class Group:
         assert self._job is not None
         return self._job
 
+    def __deepcopy__(self, memo: Any) -> "Group":
+        """A copy of a model's wrapper uses the same connections."""
+        return self
+
     def require(self, config: BackendConfig) -> None:
         """Raises, without waiting for a peer, if that backend cannot run."""
         configs.require(config.name, *self._in_job)
@@ -111,6 +115,12 @@ class Group:
     def before_closing(self, callback: Callable[[], object]) -> None:
         """Callbacks run last to first, while the group still works."""
         self._before_closing.append(callback)
+
+    def set_timeout(self, seconds: float) -> None:
+        """For the calls that start from now on."""
+        self.timeout = seconds
+        for communicator in self._communicators.values():
+            communicator.peers.timeout = seconds
 
     def abort(self) -> None:
         """Fails the running calls, on all ranks, and all later ones."""

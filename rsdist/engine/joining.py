@@ -69,7 +69,7 @@ def prepare_jax(job: Job, where: Rendezvous, config: BackendConfig, timeout: flo
 def _identity(where: Rendezvous) -> Identity:
     if where.store is not None and not where.is_world:
         return Identity(where.rank, where.size, None, None)
-    known = jobs.placed(identities.current(), where.rank, where.size)
+    known = identities.given(where.rank, where.size)
     has_master = where.master_addr or where.master_port
     if where.is_world or not (has_master or (known.launcher is None and jobs.current() is None)):
         return known

@@ -181,10 +181,11 @@ class TorchOperand(Operand):
     def __init__(self, value: Any) -> None:
         self._torch = sys.modules["torch"]
         self.value = value
+        value = _awaited(value)
         if value.layout is not self._torch.strided:
             raise TypeError(f"a tensor is {value.layout}. Pass `tensor.to_dense()`")
         # Autograd must see a write to a tensor that it tracks, so that goes through `copy_`.
-        if not value.requires_grad and (view := torch_view(value)) is not None:
+        if not self.value.requires_grad and (view := torch_view(value)) is not None:
             self.kind, self.dtype, self.shape = "torch cpu", view.dtype, view.shape
             self.storage = view.ravel()
         else:
@@ -197,7 +198,7 @@ class TorchOperand(Operand):
         if self.storage is not None and platform != "cpu":
             return self.storage
         # Detached only now, since autograd marks an output after the call that queued its work.
-        dense = self.value.detach().resolve_conj().resolve_neg().contiguous()
+        dense = _awaited(self.value).detach().resolve_conj().resolve_neg().contiguous()
         if dense.numel() and platform == ("gpu" if dense.is_cuda else "cpu"):
             # XLA needs aligned memory, and torch exports only from the thread's current GPU.
             with self._torch.cuda.device_of(dense):
@@ -223,7 +224,7 @@ class TorchOperand(Operand):
             if any(stride == 0 and length > 1 for stride, length in strides):
                 return self.like(flat, self.shape)  # An expanded tensor cannot hold the result.
             with self._torch.inference_mode(self.value.is_inference()):
-                self.value.detach().copy_(self.like(flat, self.shape))
+                _awaited(self.value).detach().copy_(self.like(flat, self.shape))
             self._synchronize()
         elif flat is not self.storage:
             self.storage[...] = flat
@@ -268,9 +269,15 @@ def torch_view(tensor: Any, borrow: bool = False) -> np.ndarray | None:
     return _view_at(address, tensor.dtype, tensor.shape, tensor)
 
 
+def _awaited(tensor: Any) -> Any:
+    """The tensor within the result of one of torch's functional collectives."""
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
 def _require_memory(tensor: Any) -> None:
     if tensor.is_cpu and tensor.numel() and not tensor.data_ptr():
-        raise TypeError("a tensor has no memory of its own. Of a DTensor, pass `to_local()`")
+        fix = "`tensor.to_local()`" if hasattr(tensor, "to_local") else "a plain tensor"
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own. Pass {fix}")
 
 
 def tensor_view(value: Any, borrow: bool) -> np.ndarray | None:

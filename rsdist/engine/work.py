@@ -115,6 +115,31 @@ class Work:
         return result
 
 
+class _Followed(Work):
+    def __init__(self, first: Work, then: Callable[[Any], Any]) -> None:
+        super().__init__(first._peers, first._what, first._partners)
+        self._first = first
+
+        def finish() -> None:
+            try:
+                self._end(then(first._value()), None)
+            except BaseException as error:
+                self._end(None, error)
+
+        first._when_ended(finish)
+
+    def source_rank(self) -> int:
+        return self._first.source_rank()
+
+    def _ends_within(self, seconds: float | None) -> bool:
+        return self._first._ends_within(seconds) and super()._ends_within(None)
+
+
+def followed_by(work: Work, then: Callable[[Any], Any]) -> Work:
+    """An operation that ends once `then` has had the result. Its errors do not harm the group."""
+    return _Followed(work, then)
+
+
 def when_ended(work: Work, callback: Callable[[], object]) -> None:
     """Calls back on the thread that ends the operation, or at once if it has ended."""
     work._when_ended(callback)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rsdist.identity import switch_variable, variable
+from rsdist.system import cpu_quota
 
 _CAN_PIN = hasattr(os, "sched_setaffinity")
 
@@ -21,10 +22,16 @@ def available() -> list[int]:
     return sorted(os.sched_getaffinity(0), key=_position)
 
 
+def count() -> int:
+    """How many cores this process can keep busy: a container sees more than its quota."""
+    return min(filter(None, (len(available()), cpu_quota())))
+
+
 def thread_variables(ranks: int) -> dict[str, str]:
-    if ranks == 1 or variable("OMP_NUM_THREADS"):
+    each = max(1, count() // ranks)
+    if (ranks == 1 and each == len(available())) or variable("OMP_NUM_THREADS"):
         return {}
-    return {"OMP_NUM_THREADS": str(max(1, len(available()) // ranks))}
+    return {"OMP_NUM_THREADS": str(each)}
 
 
 def shares(ranks: int) -> list[list[int]] | None:

@@ -9,18 +9,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from rsdist.control.address import LOOPBACK
+from rsdist.control.address import LOOPBACK, UnknownHostError
 from rsdist.errors import DistError, DistTimeoutError
+from rsdist.launch.failures import Failure
 from rsdist.launch.output import say
-from rsdist.launch.supervisor import Failure, Layout
+from rsdist.launch.supervisor import Layout
 from rsdist.runtime import places
 from rsdist.runtime.rendezvous import report_exit
 from rsdist.stores import PrefixStore, TCPStore
 from rsdist.stores.base import attempts
-from rsdist.timeouts import DEFAULT_TIMEOUT
-
-# A launcher that gives no sign of life for this long is lost, and with it the job.
-SILENCE_SECONDS = 20.0
+from rsdist.timeouts import DEFAULT_TIMEOUT, Stopwatch
 
 _BEAT_SECONDS = 0.25
 _NOTICE_SECONDS = 5.0
@@ -29,7 +27,14 @@ _PREFIX = "rsdist launcher"
 
 @dataclass(frozen=True)
 class JobSpec:
-    """What one launcher was told. Without `node`, nodes are numbered as they arrive."""
+    """What one launcher was told.
+
+    Attributes:
+        node: Without it, nodes are numbered as they arrive.
+        may_serve: Whether a node without a number may become node 0.
+        timeout: How long the nodes wait to meet.
+        silence: A launcher that gives no sign of life for this long is lost.
+    """
 
     ranks: int
     host: str
@@ -39,13 +44,15 @@ class JobSpec:
     max_restarts: int = 0
     run_id: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+    silence: float = 20.0
+    may_serve: bool = True
 
 
 class Nodes:
     """This launcher's link to the others. Node 0 serves the store, which the ranks use too.
 
     Args:
-        plan: What this launcher was told.
+        spec: What this launcher was told.
         check: Called during every wait; it raises to end the wait.
 
     Attributes:
@@ -53,8 +60,8 @@ class Nodes:
         ending: Why the job must end without a restart, if it must.
     """
 
-    def __init__(self, plan: JobSpec, check: Callable[[], None]) -> None:
-        self._plan, self._check = plan, check
+    def __init__(self, spec: JobSpec, check: Callable[[], None]) -> None:
+        self._spec, self._check = spec, check
         self.trouble: str | None = None
         self.ending: str | None = None
         self._attempt = 0
@@ -63,8 +70,8 @@ class Nodes:
         self._heart = threading.Thread(target=self._beat, name="rsdist-nodes", daemon=True)
 
     def __enter__(self) -> Self:
-        deadline = time.monotonic() + self._plan.timeout
-        self._base = self._reach_store()
+        deadline = time.monotonic() + self._spec.timeout
+        self._base, self._serving = reach_store(self._spec, self._check)
         self._store = PrefixStore(_PREFIX, self._base)
         try:
             self._node = self._register()
@@ -76,23 +83,23 @@ class Nodes:
         except BaseException:
             self._base.close()
             raise
-        if self._plan.nodes > 1:
+        if self._spec.nodes > 1:
             self._heart.start()
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
         self._closing.set()
-        if self._plan.nodes > 1:
+        if self._spec.nodes > 1:
             # The other launchers have yet to read the outcome, or only that the job is ending.
             self._base._linger(_NOTICE_SECONDS if kind is None else 4 * _BEAT_SECONDS)
         self._base.close()
 
     def layout(self) -> Layout:
-        plan, port = self._plan, self._base.port
+        spec, port = self._spec, self._base.port
         # Node 0 may be told to listen on every interface, which is no address to call.
-        host = LOOPBACK if plan.host == "0.0.0.0" else plan.host
+        host = LOOPBACK if spec.host == "0.0.0.0" else spec.host
         place = (self._sizes, self._node, host, port, port)
-        return Layout(*place, self._run_id, self._attempt, plan.max_restarts)
+        return Layout(*place, self._run_id, self._attempt, spec.max_restarts)
 
     def on_exit(self, rank: int, code: int) -> None:
         self._tell(lambda: report_exit(self._base, rank, code))
@@ -114,7 +121,7 @@ class Nodes:
         """
         here = f"outcome/{self._attempt}"
         self._tell(lambda: self._store.set(f"{here}/{self._node}", _encode(failures[:1])))
-        keys = [f"{here}/{node}" for node in range(self._plan.nodes)]
+        keys = [f"{here}/{node}" for node in range(self._spec.nodes)]
         self._await(keys)
         found = [Failure(**f) for text in self._store.multi_get(keys) for f in json.loads(text)]
         if not found:
@@ -134,36 +141,11 @@ class Nodes:
         with self._news:
             self.trouble = None
 
-    def _reach_store(self) -> TCPStore:
-        plan, start, told = self._plan, time.monotonic(), False
-        for _ in attempts(plan.timeout, longest_pause=0.25):
-            self._check()
-            try:
-                if plan.node in (0, None):
-                    return self._serve()
-            except (DistError, ValueError):
-                # Unless it was told so, this is node 0 only if the address is its own and free.
-                if plan.node == 0:
-                    raise
-            with suppress(DistTimeoutError):
-                store = TCPStore(plan.host, plan.port, timeout=1)
-                store.set_timeout(SILENCE_SECONDS)
-                self._serving = False
-                return store
-            if not told and (told := time.monotonic() - start > _NOTICE_SECONDS):
-                say(f"waiting for node 0 at {plan.host}:{plan.port}")
-        raise DistTimeoutError(f"node 0 was not at {plan.host}:{plan.port} in {plan.timeout:g} s")
-
-    def _serve(self) -> TCPStore:
-        store = TCPStore(places.listening_host(self._plan.host), self._plan.port, is_master=True)
-        self._serving = True
-        return store
-
     def _register(self) -> int:
-        plan = self._plan
-        terms = f"--nnodes {plan.nodes} --max-restarts {plan.max_restarts}"
-        terms += f" --rdzv-id {plan.run_id}" if plan.run_id else ""
-        entry = json.dumps([plan.ranks, secrets.token_hex(8)])
+        spec = self._spec
+        terms = f"--nnodes {spec.nodes} --max-restarts {spec.max_restarts}"
+        terms += f" --rdzv-id {spec.run_id}" if spec.run_id else ""
+        entry = json.dumps([spec.ranks, secrets.token_hex(8)])
         if self._serving:
             self._store.set("terms", terms)
         elif (agreed := self._store.get("terms").decode()) != terms:
@@ -171,17 +153,17 @@ class Nodes:
         for node in self._possible_numbers():
             if self._store.compare_set(f"node/{node}", "", entry).decode() == entry:
                 return node
-        taken = f"a node {plan.node}" if plan.node else f"{plan.nodes} nodes"
-        raise DistError(f"the job at {plan.host}:{plan.port} already has {taken}")
+        taken = f"a node {spec.node}" if spec.node else f"{spec.nodes} nodes"
+        raise DistError(f"the job at {spec.host}:{spec.port} already has {taken}")
 
     def _possible_numbers(self) -> list[int]:
-        if self._serving or self._plan.node:
-            return [self._plan.node or 0]
-        others, arrival = self._plan.nodes - 1, self._store.add("arrivals", 1) - 1
+        if self._serving or self._spec.node:
+            return [self._spec.node or 0]
+        others, arrival = self._spec.nodes - 1, self._store.add("arrivals", 1) - 1
         return [1 + (arrival + step) % others for step in range(others)]
 
     def _meet(self, deadline: float) -> None:
-        keys = [f"node/{node}" for node in range(self._plan.nodes)]
+        keys = [f"node/{node}" for node in range(self._spec.nodes)]
         start, told = time.monotonic(), False
         while not self._came(keys):
             self._check()
@@ -190,13 +172,13 @@ class Nodes:
                 absent = ", ".join(k[5:] for k in keys if not self._store.check([k]))
                 if late:
                     raise DistTimeoutError(
-                        f"node {absent} did not come in {self._plan.timeout:g} s"
+                        f"node {absent} did not come in {self._spec.timeout:g} s"
                     )
-                hint = f" on {self._plan.host}, which other machines cannot reach"
-                say(f"waiting for node {absent}{hint * places.names_loopback(self._plan.host)}")
+                hint = f" on {self._spec.host}, which other machines cannot reach"
+                say(f"waiting for node {absent}{hint * places.names_loopback(self._spec.host)}")
         entries = [json.loads(entry) for entry in self._store.multi_get(keys)]
         self._sizes = [ranks for ranks, _ in entries]
-        self._run_id = self._plan.run_id or entries[0][1]
+        self._run_id = self._spec.run_id or entries[0][1]
 
     def _came(self, keys: list[str]) -> bool:
         return any(self._store.check(keys) for _ in attempts(_BEAT_SECONDS, longest_pause=0.1))
@@ -219,23 +201,49 @@ class Nodes:
     def _beat(self) -> None:
         # On a thread, so that a launcher whose output is held up still counts as alive.
         heard: dict[int, tuple[int, float]] = {}
+        clock = Stopwatch()
         while not self._closing.wait(_BEAT_SECONDS) and not self.ending:
-            self._tell(lambda: self._exchange_news(heard))
+            self._tell(lambda: self._exchange_news(heard, clock.read()))
 
-    def _exchange_news(self, heard: dict[int, tuple[int, float]]) -> None:
-        store, now = self._store, time.monotonic()
+    def _exchange_news(self, heard: dict[int, tuple[int, float]], now: float) -> None:
+        store = self._store
         store.add(f"beat/{self._node}", 1)
-        for node in range(1, self._plan.nodes) if self._node == 0 else ():
+        for node in range(1, self._spec.nodes) if self._node == 0 else ():
             beat = store.add(f"beat/{node}", 0)
             if node not in heard or heard[node][0] != beat:
                 heard[node] = (beat, now)
-            elif now - heard[node][1] > SILENCE_SECONDS:
+            elif now - heard[node][1] > self._spec.silence:
                 store.compare_set("ending", "", f"node {node} is lost")
         with self._news:
             if store.check([key := f"trouble/{self._attempt}"]):
                 self.trouble = store.get(key).decode()
         if store.check(["ending"]):
             self.ending = store.get("ending").decode()
+
+
+def reach_store(spec: JobSpec, check: Callable[[], None]) -> tuple[TCPStore, bool]:
+    """The job's store, and whether this launcher serves it and so is node 0."""
+    start, told, why = time.monotonic(), False, ""
+    for _ in attempts(spec.timeout, longest_pause=0.25):
+        check()
+        try:
+            if spec.node == 0 or (spec.node is None and spec.may_serve):
+                return TCPStore(places.listening_host(spec.host), spec.port, is_master=True), True
+        except UnknownHostError:
+            # In a container even the machine's own name may resolve only after some seconds.
+            why = ", whose name has no address"
+        except (DistError, ValueError):
+            # Unless it was told so, this is node 0 only if the address is its own and free.
+            if spec.node == 0:
+                raise
+        if spec.node != 0:
+            with suppress(DistTimeoutError):
+                store = TCPStore(spec.host, spec.port, timeout=1)
+                store.set_timeout(spec.silence)
+                return store, False
+        if not told and (told := time.monotonic() - start > _NOTICE_SECONDS):
+            say(f"waiting for node 0 at {spec.host}:{spec.port}{why}")
+    raise DistTimeoutError(f"node 0 was not at {spec.host}:{spec.port}{why} in {spec.timeout:g} s")
 
 
 def _encode(failures: list[Failure]) -> str:

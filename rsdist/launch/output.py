@@ -8,6 +8,7 @@ import selectors
 import sys
 import time
 from collections import deque
+from pathlib import Path
 from typing import IO
 
 # An unfinished line, such as a prompt, is shown after this long or at this length.
@@ -20,14 +21,25 @@ class Source:
     """One output stream of one rank.
 
     Attributes:
+        tag: What each of its lines starts with on the console.
         tail: Its last lines.
     """
 
-    def __init__(self, pipe: IO[bytes], rank: int, stream: str) -> None:
-        self.pipe, self.tag, self.stream = pipe, f"[rank {rank}] ", stream
+    def __init__(
+        self, pipe: IO[bytes], rank: int, stream: str, shown: bool = True, log: Path | None = None
+    ) -> None:
+        self.pipe, self.tag, self.stream, self.shown = pipe, f"[rank {rank}] ", stream, shown
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+        self.log = log.open("ab", buffering=0) if log else None
         self.decoder = codecs.getincrementaldecoder(locale.getencoding())("backslashreplace")
         self.unfinished, self.since = "", 0.0
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
+
+    def close(self) -> None:
+        self.pipe.close()
+        if self.log:
+            self.log.close()
 
 
 class Relay:
@@ -39,10 +51,8 @@ class Relay:
         self._open: Source | None = None
         self._returned = False
 
-    def add(self, pipe: IO[bytes], rank: int, stream: str) -> Source:
-        source = Source(pipe, rank, stream)
-        self._selector.register(pipe, selectors.EVENT_READ, source)
-        return source
+    def add(self, source: Source) -> None:
+        self._selector.register(source.pipe, selectors.EVENT_READ, source)
 
     def pump(self, seconds: float) -> bool:
         """Waits that long for output, passes on what there is, and says if there was any."""
@@ -75,11 +85,13 @@ class Relay:
             self._end_line()
         finally:
             for key in self._selector.get_map().values():
-                key.data.pipe.close()
+                key.data.close()
             self._selector.close()
 
     def _read(self, source: Source) -> None:
         data = os.read(source.pipe.fileno(), 1 << 16)
+        if source.log:
+            source.log.write(data)
         text = source.decoder.decode(data, final=not data)
         if not source.unfinished:
             source.since = time.monotonic()
@@ -90,7 +102,7 @@ class Relay:
         if not data:
             self._show_unfinished(source)
             self._selector.unregister(source.pipe)
-            source.pipe.close()
+            source.close()
 
     def _show_unfinished(self, source: Source) -> None:
         if source.unfinished:
@@ -98,6 +110,9 @@ class Relay:
             self._show(source, [piece])
 
     def _show(self, source: Source, pieces: list[str]) -> None:
+        source.tail.extend(piece[:1000] for piece in pieces[-_TAIL_LINES:])
+        if not source.shown:
+            return
         if self._open is not source:
             self._end_line()
         text = []
@@ -106,7 +121,6 @@ class Relay:
             fresh = self._open is None or (self._returned and piece.strip("\r\n"))
             text.append(source.tag + piece if fresh else piece)
             self._open, self._returned = None if piece[-1] == "\n" else source, piece[-1] == "\r"
-        source.tail.extend(piece[:1000] for piece in pieces[-_TAIL_LINES:])
         print("".join(text), end="", file=getattr(sys, source.stream), flush=True)
 
     def _end_line(self) -> None:

@@ -1,10 +1,12 @@
-"""The program that ends what is left of a job: `reaper.py MARK`.
+"""The program that ends what is left of a job: `reaper.py MARK FOLDER`.
 
 The supervisor sends it each rank's process id, and it acts when its input ends, as that does even
 if the supervisor is killed. The job is those ranks, every process that has the environment
-variable MARK, and their descendants.
+variable MARK, and their descendants. FOLDER is the supervisor's, and is removed.
 """
 
+import shutil
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -63,4 +65,8 @@ def _wait(job: set[psutil.Process], seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    # A scheduler signals every process of a job, and the ranks may then want to save.
+    for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"):
+        signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
     main(sys.argv[1])
+    shutil.rmtree(sys.argv[2], ignore_errors=True)

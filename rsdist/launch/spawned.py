@@ -1,32 +1,43 @@
-"""The program of a rank that `spawn` starts: `spawned.py TASK_FD REPORT_FD RANK`.
+"""The program of a rank that `spawn` starts: `spawned.py REPORT_FD RANK`.
 
 It imports nothing of rsdist, so that the caller's `sys.path` is in place before anything loads.
 """
 
+import functools
+import io
 import linecache
-import mmap
 import os
 import pickle
 import sys
 import threading
 import time
 import traceback
+import types
 from contextlib import suppress
 from typing import Any
+
+TASK_VARIABLE = "RSDIST_SPAWN_TASK"
 
 # How long a failed rank's other threads may keep it from ending.
 _EXIT_SECONDS = 5.0
 
 
-def main(task_fd: int, report_fd: int, rank: int) -> None:
-    os.set_inheritable(report_fd, False)
-    # A mapping, since all ranks share this descriptor's position.
-    with open(task_fd, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        sys.path[:], sys.argv[:], sources, task = pickle.loads(data)
+def _load_task() -> tuple[Any, dict[str, Any]]:
+    """The function with its arguments, and the main script's definitions among them."""
+    with open(os.environ[TASK_VARIABLE], "rb") as file:
+        sys.path[:], sys.argv[:], sources, task = pickle.load(file)
     linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
+    unpickler = pickle.Unpickler(io.BytesIO(task))
+    return unpickler.load(), unpickler.load()
+
+
+def _run_rank(report_fd: int, rank: int) -> None:
+    os.set_inheritable(report_fd, False)
     try:
-        function, arguments = pickle.loads(task)
-        del task
+        (function, arguments), definitions = _load_task()
+        # The standard pickle looks for the script's classes and functions there, by name.
+        sys.modules["__main__"] = script = types.ModuleType("__main__")
+        vars(script).update(definitions, __file__=__file__)
         _report(report_fd, {"result": _pickled_result(function(rank, *arguments))})
     except (Exception, KeyboardInterrupt) as error:
         _report(report_fd, _describe(error))
@@ -71,4 +82,12 @@ def _describe(error: BaseException) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    _run_rank(*map(int, sys.argv[1:]))
+elif __name__ == "__mp_main__":
+    # A process that multiprocessing spawns from a rank has this file as its main script.
+    _task = functools.cache(_load_task)
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("__") or name not in _task()[1]:
+            raise AttributeError(f"the function that was spawned does not use {name!r}")
+        return _task()[1][name]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -21,10 +21,13 @@ import jax
 
 from rsdist.control.address import LOOPBACK
 from rsdist.errors import PeerLostError
-from rsdist.launch.supervisor import GRACE_SECONDS, MAX_RANKS, Failure, Layout, Supervisor
+from rsdist.launch.failures import Failure
+from rsdist.launch.spawned import TASK_VARIABLE
+from rsdist.launch.supervisor import MAX_RANKS, Layout, Supervision, Supervisor
 from rsdist.runtime.rendezvous import report_exit
 from rsdist.stores import TCPStore
-from rsdist.timeouts import as_seconds
+from rsdist.system import require_unix
+from rsdist.timeouts import GRACE_SECONDS, as_seconds
 
 T = TypeVar("T")
 
@@ -58,13 +61,15 @@ def spawn(
         Exception: The one that a rank raised first, with that rank's traceback as its cause.
         PeerLostError: A rank ended without an exception, for instance by a signal.
     """
+    require_unix("rsdist.spawn")
     _check(fn, args, nprocs)
     grace = 0.0 if grace_period in (0, timedelta()) else as_seconds(grace_period)
     with ExitStack() as files:
-        task, *outboxes = (files.enter_context(tempfile.TemporaryFile()) for _ in range(nprocs + 1))
+        task = files.enter_context(tempfile.NamedTemporaryFile())
+        outboxes = [files.enter_context(tempfile.TemporaryFile()) for _ in range(nprocs)]
         pickle.dump((sys.path, sys.argv, *_pickled_task(fn, args)), task)
         task.flush()
-        failures = _run(task, outboxes, grace)
+        failures = _run(task.name, outboxes, grace)
         reports = [_read(outbox) for outbox in outboxes]
     if failures:
         raise _root_cause(failures, reports)
@@ -86,13 +91,21 @@ def _check(fn: object, args: object, nprocs: int) -> None:
 
 
 class _TaskPickler(cloudpickle.Pickler):
-    """Keeps the file names that cloudpickle drops, and a cell's text, for the ranks' tracebacks."""
+    """Keeps the file names that cloudpickle drops, and a cell's text, for the ranks' tracebacks.
+
+    Attributes:
+        definitions: The classes and functions of the main script among what it has pickled.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.sources: dict[str, list[str]] = {}
+        self.definitions: dict[str, object] = {}
 
     def reducer_override(self, obj: object) -> Any:
+        is_named = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__"
+        if is_named and vars(sys.modules["__main__"]).get(obj.__name__) is obj:  # type: ignore[attr-defined]
+            self.definitions[obj.__name__] = obj  # type: ignore[attr-defined]
         if not isinstance(obj, CodeType):
             return super().reducer_override(obj)
         self.sources[obj.co_filename] = linecache.getlines(obj.co_filename)
@@ -104,6 +117,7 @@ def _pickled_task(fn: object, args: object) -> tuple[dict[str, list[str]], bytes
     pickler = _TaskPickler(buffer)
     try:
         pickler.dump((fn, args))
+        pickler.dump(pickler.definitions)
         return pickler.sources, buffer.getvalue()
     except Exception as error:
         error.add_note(
@@ -113,7 +127,7 @@ def _pickled_task(fn: object, args: object) -> tuple[dict[str, list[str]], bytes
         raise
 
 
-def _run(task: IO[bytes], outboxes: Sequence[IO[bytes]], grace: float) -> list[Failure]:
+def _run(task: str, outboxes: Sequence[IO[bytes]], grace: float) -> list[Failure]:
     # A notebook that has used a GPU already holds most of its memory.
     defaults = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if jax.config.read("jax_enable_x64"):
@@ -125,10 +139,11 @@ def _run(task: IO[bytes], outboxes: Sequence[IO[bytes]], grace: float) -> list[F
         layout = Layout(
             [len(outboxes)], 0, LOOPBACK, _free_port(), store.port, secrets.token_hex(8)
         )
-        with Supervisor(layout, grace, lambda *exit: report_exit(store, *exit)) as ranks:
+        supervision = Supervision(grace, variables={TASK_VARIABLE: task})
+        with Supervisor(layout, supervision, lambda *exit: report_exit(store, *exit)) as ranks:
             for rank, outbox in enumerate(outboxes):
-                fds = [task.fileno(), outbox.fileno()]
-                ranks.start(rank, [*program, *map(str, [*fds, rank])], defaults, pass_fds=fds)
+                command = [*program, str(outbox.fileno()), str(rank)]
+                ranks.start(rank, command, defaults, pass_fds=[outbox.fileno()])
             while ranks.step():
                 pass
     return ranks.failures

@@ -2,26 +2,32 @@
 
 import math
 import os
-import re
 import secrets
 import signal
 import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from rsdist.control import verdicts
+from rsdist.identity import JOB_MARK
 from rsdist.launch import cores
+from rsdist.launch.failures import Failure
+from rsdist.launch.logs import Logs
 from rsdist.launch.output import Relay, Source
+from rsdist.runtime import debugger
+from rsdist.timeouts import GRACE_SECONDS, Stopwatch
 
-GRACE_SECONDS = 10.0
 # On one machine. More is a typing error, and would exhaust its memory.
 MAX_RANKS = 1024
+POLL_SECONDS = 0.02
 
-_POLL_SECONDS = 0.02
+# A terminal sends these to a process and its children. Others go to the process alone.
+_TO_THE_GROUP = ("SIGINT", "SIGQUIT", "SIGHUP", "SIGWINCH", "SIGSTOP", "SIGCONT", "SIGKILL")
 
 
 @dataclass(frozen=True)
@@ -73,32 +79,19 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Failure:
-    """A rank that failed by itself.
+class Supervision:
+    """How a launcher treats its own ranks.
 
     Attributes:
-        code: Its exit status, or minus the signal that killed it.
-        last_words: The end of its standard error.
+        grace: Seconds that ranks get to end by themselves, once `wind_down` or `interrupt` asks.
+        interval: The ranks are looked at this often, at least.
+        variables: What all of them get in their environment besides.
     """
 
-    rank: int
-    code: int
-    last_words: str = ""
-
-    @property
-    def status(self) -> int:
-        """The status as a shell reports it."""
-        return self.code if self.code > 0 else 128 - self.code
-
-    @property
-    def is_secondary(self) -> bool:
-        """Whether it followed another failure. A survivor can be quicker to exit than the cause."""
-        return bool(re.search("PeerLostError|Connection (closed|reset) by peer", self.last_words))
-
-    def __str__(self) -> str:
-        if self.code > 0:
-            return f"rank {self.rank} exited with status {self.code}"
-        return f"rank {self.rank} was killed by {signal_name(-self.code)}"
+    grace: float = GRACE_SECONDS
+    interval: float = POLL_SECONDS
+    logs: Logs = field(default_factory=Logs)
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 class Supervisor:
@@ -106,23 +99,26 @@ class Supervisor:
 
     Args:
         layout: Which ranks to start.
-        grace: Seconds that ranks get to end by themselves, once `wind_down` or `interrupt` asks.
         on_exit: Told the rank and exit code of each process that ends.
     """
 
-    def __init__(self, layout: Layout, grace: float, on_exit: Callable[[int, int], None]) -> None:
-        self._layout, self._grace, self._on_exit = layout, grace, on_exit
+    def __init__(
+        self, layout: Layout, supervision: Supervision, on_exit: Callable[[int, int], None]
+    ) -> None:
+        self._layout, self._supervision, self._on_exit = layout, supervision, on_exit
+        self._grace, self._clock = supervision.grace, Stopwatch()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._errors: dict[int, Source] = {}
-        self._failed: dict[int, int] = {}
+        self._sources: dict[tuple[int, str], Source] = {}
+        self._failed: dict[int, tuple[int, verdicts.Verdict]] = {}
         self._signalled = False
         self._terminate_at = self._kill_at = math.inf
-        self._mark = f"RSDIST_JOB_{secrets.token_hex(8)}"
+        self._mark = JOB_MARK + secrets.token_hex(8)
         self._shares = cores.shares(len(layout.ranks))
 
     def __enter__(self) -> Self:
+        self._folder = Path(tempfile.mkdtemp(prefix="rsdist-"))
         self._reaper = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("reaper.py"), self._mark],
+            [sys.executable, "-P", Path(__file__).with_name("reaper.py"), self._mark, self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -147,35 +143,54 @@ class Supervisor:
         reads_input: bool = False,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        """Starts a rank. `defaults` are variables that the caller's environment overrides."""
-        ranks = self._layout.ranks
-        environment = {"PYTHONUNBUFFERED": "1", **(defaults or {}), **os.environ, self._mark: "1"}
-        environment |= cores.thread_variables(len(ranks)) | self._layout.variables(rank)
-        with cores.inherited(self._shares[rank - ranks.start] if self._shares else None):
+        """Starts a rank.
+
+        Args:
+            defaults: Variables that the caller's environment overrides.
+            reads_input: Whether it may read the launcher's standard input. Of input that is no
+                terminal, rank 0 gets all, except what another rank's debugger asks for.
+        """
+        layout, defaults = self._layout, dict(defaults or {})
+        local_rank, verdict = rank - layout.ranks.start, self._verdict_file(rank)
+        verdict.unlink(missing_ok=True)
+        inherits = reads_input and (rank == 0 or os.isatty(0))
+        with ExitStack() as undo:
+            if reads_input and not inherits:
+                with suppress(OSError):
+                    undo.callback(os.close, descriptor := os.dup(0))
+                    pass_fds = [*pass_fds, descriptor]
+                    defaults |= debugger.variables(descriptor)
+            environment = {"PYTHONUNBUFFERED": "1", **defaults, **os.environ, self._mark: "1"}
+            environment |= cores.thread_variables(len(layout.ranks)) | layout.variables(rank)
+            environment |= {**self._supervision.variables, verdicts.FILE_VARIABLE: str(verdict)}
+            undo.enter_context(cores.inherited(self._shares[local_rank] if self._shares else None))
             # In a session of its own, a rank gets Ctrl-C once: from the launcher.
             self._running[rank] = process = subprocess.Popen(
                 command,
                 env=environment,
-                stdin=None if reads_input else subprocess.DEVNULL,
+                stdin=None if inherits else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=pass_fds,
                 start_new_session=True,
             )
         assert process.stdout and process.stderr and self._reaper.stdin
-        self.relay.add(process.stdout, rank, "stdout")
-        self._errors[rank] = self.relay.add(process.stderr, rank, "stderr")
         self._reaper.stdin.write(b"%d\n" % process.pid)
+        logs = self._supervision.logs
+        for name, pipe in (("stdout", process.stdout), ("stderr", process.stderr)):
+            log = logs.file(layout.restart, local_rank, name)
+            self._sources[rank, name] = Source(pipe, rank, name, logs.shows(local_rank, name), log)
+            self.relay.add(self._sources[rank, name])
 
     def step(self) -> bool:
         """Attends to the ranks for a moment, and says whether any still runs."""
-        self.relay.pump(_POLL_SECONDS)
+        self.relay.pump(min(self._supervision.interval, POLL_SECONDS))
         ended = {rank: code for rank, p in self._running.items() if (code := p.poll()) is not None}
         # Of ranks found dead together, one that a signal killed is the likelier cause.
         for rank in sorted(ended, key=lambda rank: ended[rank] >= 0):
             del self._running[rank]
             if ended[rank] and not self._signalled:
-                self._failed[rank] = ended[rank]
+                self._failed[rank] = ended[rank], verdicts.read(self._verdict_file(rank))
                 self.wind_down()
             self._on_exit(rank, ended[rank])
         if ended:
@@ -187,38 +202,36 @@ class Supervisor:
     def failures(self) -> list[Failure]:
         """The ranks that failed before they were told to stop, the likeliest cause first."""
         found = [
-            Failure(rank, code, "".join(self._errors[rank].tail))
-            for rank, code in self._failed.items()
+            Failure(rank, code, "".join(self._sources[rank, "stderr"].tail), *verdict)
+            for rank, (code, verdict) in self._failed.items()
         ]
         return sorted(found, key=lambda failure: failure.is_secondary)
 
     def wind_down(self) -> None:
         """Lets the ranks save their work during the grace period, and then stops them."""
         if not self._signalled:
-            self._terminate_at = min(self._terminate_at, time.monotonic() + self._grace)
+            self._terminate_at = min(self._terminate_at, self._clock.read() + self._grace)
 
     def interrupt(self, signum: int, seconds: float | None = None) -> None:
         """Sends a signal now, and SIGKILL after `seconds`, by default the grace period."""
         self._signalled, self._terminate_at = True, math.inf
         seconds = self._grace if seconds is None else seconds
-        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        self._kill_at = min(self._kill_at, self._clock.read() + seconds)
         self.send(signum)
         self.send(signal.SIGCONT)
 
     def send(self, signum: int) -> None:
-        """Signals each rank's process group, as a terminal would."""
+        """Signals each rank. A data loader's workers must survive a request to save."""
+        deliver = os.killpg if signal.Signals(signum).name in _TO_THE_GROUP else os.kill
         for process in self._running.values():
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signum)
+                deliver(process.pid, signum)
+
+    def _verdict_file(self, rank: int) -> Path:
+        return self._folder / str(rank)
 
     def _escalate(self) -> None:
-        if time.monotonic() >= self._terminate_at:
+        if self._clock.read() >= self._terminate_at:
             self.interrupt(signal.SIGTERM, seconds=min(max(self._grace, 1), 5))
-        if time.monotonic() >= self._kill_at:
+        if self._clock.read() >= self._kill_at:
             self.send(signal.SIGKILL)
-
-
-def signal_name(signum: int) -> str:
-    with suppress(ValueError):
-        return signal.Signals(signum).name
-    return f"signal {signum}"

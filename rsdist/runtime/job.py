@@ -19,6 +19,7 @@ from rsdist.runtime import rendezvous
 from rsdist.runtime.compiled.steps import CompiledSteps
 from rsdist.runtime.world import JaxWorld
 from rsdist.stores import Store
+from rsdist.system import require_unix
 from rsdist.timeouts import as_seconds
 
 # How long unfinished calls may hold up the interpreter's exit.
@@ -53,6 +54,7 @@ class Job:
         self.compiled: CompiledSteps | None = None
         self.why_on_gloo = "JAX's world was not made by rsdist.initialize() or the gloo backend"
         if (size := identity.world_size) > 1:
+            require_unix("A job of several ranks")
             # The control channel; and on rank 0 the store's server, unless there is one already.
             serves = identity.rank == 0 and store is None and "file:" not in str(init_method)
             descriptors.require(size + 3 + size * serves, identity.rank)
@@ -63,6 +65,8 @@ class Job:
                 cleanup.callback(store.close)
             else:
                 master = store.host
+                if size > 1 and (fresh := rendezvous.without_stale_keys(store, identity, timeout)):
+                    store = cleanup.enter_context(fresh)
             self.store = store
             info = bootstrap.RankInfo(identity.rank, identity.world_size, timeout, master, address)
             self.peers = bootstrap.connect(store, info)
@@ -149,13 +153,6 @@ class Job:
             here.index(identity.rank) if identity.local_rank is None else identity.local_rank
         )
         return replace(identity, local_rank=local_rank, local_world_size=len(here))
-
-
-def placed(known: Identity, rank: int, world_size: int) -> Identity:
-    """The identity with the rank and size that the program asked for."""
-    if (known.rank, known.world_size) == (rank, world_size):
-        return known
-    return replace(known, rank=rank, world_size=world_size, local_rank=None, local_world_size=None)
 
 
 _current: Job | None = None

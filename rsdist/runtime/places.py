@@ -5,7 +5,9 @@ import os
 import re
 import socket
 import stat
+import sys
 import tempfile
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +15,11 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import psutil
 
-from rsdist.control.address import LOOPBACK, is_loopback, resolve
+from rsdist.control.address import LOOPBACK, UnknownHostError, is_loopback, resolve
+from rsdist.control.deadline import logger
 from rsdist.errors import DistError
-from rsdist.identity import Identity, integer_variable, under_rsdist, variable
+from rsdist.identity import Identity, integer_variable, slurm_step, under_rsdist, variable
+from rsdist.stores.base import attempts
 from rsdist.stores.server import EVERY_INTERFACE
 
 DEFAULT_PORT = 29500
@@ -26,7 +30,10 @@ _RANK_MARKS = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "MPI_LOCALRANKID"}
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A TCP store. `by_launcher` says that a launcher serves it; otherwise rank 0 does."""
+    """A TCP store. `by_launcher` says that a launcher serves it; otherwise rank 0 does.
+
+    With port 0 it takes a free port, and publishes that through JAX's coordinator.
+    """
 
     host: str
     port: int
@@ -60,6 +67,16 @@ def names_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
+def await_name(host: str, seconds: float) -> None:
+    """In a container the master's own name may resolve only some seconds after it has started."""
+    for tries, _ in enumerate(attempts(seconds, longest_pause=0.5)):
+        with suppress(UnknownHostError):
+            resolve(host)
+            return
+        if not tries:
+            logger.warning("rsdist: the host %r has no address. Waiting up to %g s.", host, seconds)
+
+
 def listening_host(host: str) -> str:
     """Where a master listens so that everyone who was given `host` reaches it."""
     # Many machines map their own name to loopback, and only the others know its real address.
@@ -81,8 +98,14 @@ def split_address(text: str) -> tuple[str, int | None]:
 
 def slurm_master() -> str | None:
     """The first host of SLURM's node list, which looks like "gpu[08-11,20],cpu3"."""
-    nodes = variable("SLURM_STEP_NODELIST") or variable("SLURM_JOB_NODELIST")
+    nodes = None if _under_open_mpi() else variable("SLURM_STEP_NODELIST")
+    nodes = nodes or variable("SLURM_JOB_NODELIST")
     return nodes and re.sub(r"\[(\w+)[^]]*]", r"\1", nodes).split(",")[0]
+
+
+def _under_open_mpi() -> bool:
+    """It starts an `srun` step on all nodes but its own, so the step's variables differ."""
+    return variable(_RANK_MARKS["openmpi"]) is not None
 
 
 def _parse(init_method: str | None) -> Endpoint | Path | None:
@@ -112,9 +135,11 @@ def _check_query(init_method: str, identity: Identity) -> None:
 
 def _from_environment(identity: Identity) -> Endpoint | Path:
     host, port = identity.master_addr, identity.master_port
-    by_scheduler = identity.launcher in ("slurm", *_RANK_MARKS)
+    if not (host and port) and (coordinator := _jax_coordinator(identity)):
+        return coordinator
+    by_scheduler = identity.launcher in ("slurm", "pals", "flux", *_RANK_MARKS)
     if on_one_machine(identity):
-        if by_scheduler and port is None:
+        if identity.launcher in ("slurm", *_RANK_MARKS) and port is None:
             return _private_folder() / _job_name(identity)
         host = host or LOOPBACK
     if host is None and by_scheduler:
@@ -129,11 +154,33 @@ def _from_environment(identity: Identity) -> Endpoint | Path:
     return Endpoint(host.strip("[]"), port or default_port())
 
 
+def _jax_coordinator(identity: Identity) -> Endpoint | None:
+    """Rank 0's host, where JAX's coordinator runs or is meant to."""
+    if "jax" in sys.modules:
+        from rsdist import _jax_private
+
+        _, address, rank, size = _jax_private.joined_world()
+        if address and (rank, size) == (identity.rank, identity.world_size):
+            return Endpoint(split_address(address)[0], 0)
+    if identity.launcher == "jax" and (address := variable("JAX_COORDINATOR_ADDRESS")):
+        host, port = split_address(address)
+        return Endpoint(host, port or DEFAULT_PORT)
+    return None
+
+
 def default_port() -> int:
     """The port of a job on several machines that names none."""
-    job, step = integer_variable("SLURM_JOB_ID"), integer_variable("SLURM_STEP_ID") or 0
+    job, step = integer_variable("SLURM_JOB_ID"), slurm_step() or 0
+    if _under_open_mpi():
+        step = zlib.crc32(os.getenv("PMIX_NAMESPACE", "").encode())
     # SLURM's jobs share nodes. The range lies below the ports that Linux hands out by itself.
     return DEFAULT_PORT if job is None else 20000 + (job * 101 + step) % 9000
+
+
+def is_torchruns(host: str | None, port: int | None) -> bool:
+    """Whether torchrun's agent serves the store at that address."""
+    at_master = port is not None and host == variable("MASTER_ADDR")
+    return at_master and not under_rsdist() and _launchers_port(port or 0) is not None
 
 
 def _launchers_port(port: int) -> int | None:
@@ -149,7 +196,7 @@ def _launchers_port(port: int) -> int | None:
 def _job_name(identity: Identity) -> str:
     """A name that the ranks of this one-machine job share, and no other job has."""
     if identity.launcher == "slurm":
-        return f"slurm-{integer_variable('SLURM_JOB_ID')}-{integer_variable('SLURM_STEP_ID')}"
+        return f"slurm-{integer_variable('SLURM_JOB_ID')}-{slurm_step()}"
     mark = _RANK_MARKS[str(identity.launcher)]
     # The launcher is the first ancestor that is no rank: a shell or a profiler may come between.
     for ancestor in psutil.Process().parents():

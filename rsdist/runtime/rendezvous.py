@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from rsdist import identity as identities
 from rsdist.control.blame import name_ranks
 from rsdist.control.deadline import Countdown
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
@@ -56,8 +57,11 @@ def open_store(init_method: str | None, identity: Identity, timeout: float) -> S
         return store
     if isinstance(place, Path):
         return _Opening(JobFileStore(str(place), timeout), identity.rank)
+    if place.port == 0:
+        return _open_beside_jax(place.host, identity.rank, timeout)
     if not place.by_launcher:
         if identity.rank == 0:
+            places.await_name(place.host, timeout)
             return _serve(places.listening_host(place.host), place.port, timeout)
         return _join(place.host, lambda _: place.port, identity.rank, timeout)
     agent = TCPStore(place.host, place.port, timeout=timeout)
@@ -65,10 +69,32 @@ def open_store(init_method: str | None, identity: Identity, timeout: float) -> S
         whole_job = identity.world_size == integer_variable("WORLD_SIZE")
         return (_SupervisedOpening if whole_job else _Opening)(agent, identity.rank)
     if places.on_one_machine(identity):
-        restart = integer_variable("TORCHELASTIC_RESTART_COUNT") or 0
-        return _Opening(agent, identity.rank, scope=f"rsdist/restart {restart}")
+        return _Opening(agent, identity.rank, scope=_this_attempt())
     with agent:
-        return _open_beside(agent, identity.rank, timeout)
+        return _open_beside_agent(agent, identity.rank, timeout)
+
+
+def without_stale_keys(store: Store, identity: Identity, timeout: float) -> Store | None:
+    """A store to use instead of the program's, if that is torchrun's, whose keys outlive restarts.
+
+    The caller closes it.
+    """
+    base = store
+    while isinstance(base, PrefixStore):
+        base = base.underlying_store
+    if not places.is_torchruns(base.host, getattr(base, "port", None)):
+        return None
+    launched = identities.from_environment()
+    if (launched.rank, launched.world_size) == (identity.rank, identity.world_size):
+        if not places.on_one_machine(launched):
+            return _open_beside_agent(store, identity.rank, timeout)
+    elif not places.on_one_machine(launched):
+        return None  # The agents' counts of restarts may differ.
+    return PrefixStore(_this_attempt(), store)
+
+
+def _this_attempt() -> str:
+    return f"rsdist/restart {integer_variable('TORCHELASTIC_RESTART_COUNT') or 0}"
 
 
 def master_host(init_method: str | None, identity: Identity) -> str | None:
@@ -128,7 +154,7 @@ class _ServedOpening(_Opening):
     def __init__(self, base: TCPStore) -> None:
         super().__init__(base, rank=0)
         base.set(_verdict_key(self.number), "open")
-        self._base = base
+        self._base, self.port = base, base.port
         _served.add(base)
 
     def close(self) -> None:
@@ -193,20 +219,43 @@ def _try_to_join(base: TCPStore, rank: int, timeout: float) -> Store | None:
     return None
 
 
-def _open_beside(agent: TCPStore, rank: int, timeout: float) -> Store:
+def _open_beside_agent(agent: Store, rank: int, timeout: float) -> Store:
     """Has rank 0 serve a store of its own, and uses torchrun's only to publish the port.
 
     The agent's keys outlive a restart, and on several machines the agents' restart counts can
     differ, so nothing in that store tells old keys from new. A dead rank's port refuses.
     """
-    if rank == 0:
-        host = agent.host if places.names_loopback(agent.host) else EVERY_INTERFACE
-        store = _serve(host, next((base.port for base in _served), 0), timeout)
-        agent.set(_PORT_KEY, str(store._base.port))
-        return store
 
     def find_port(seconds: float) -> int:
         agent.wait([_PORT_KEY], seconds)
         return int(agent.get(_PORT_KEY))
 
-    return _join(agent.host, find_port, rank, timeout)
+    if rank != 0:
+        return _join(str(agent.host), find_port, rank, timeout)
+    host = str(agent.host) if places.names_loopback(str(agent.host)) else EVERY_INTERFACE
+    store = _serve_anywhere(host, timeout)
+    agent.set(_PORT_KEY, str(store.port))
+    return store
+
+
+def _open_beside_jax(host: str, rank: int, timeout: float) -> Store:
+    """Likewise with the coordinator of a world that `jax.distributed.initialize` made."""
+    from rsdist import _jax_private
+
+    coordinator = _jax_private.joined_world()[0]
+
+    def find_port(seconds: float) -> int:
+        try:
+            return int(coordinator.blocking_key_value_get(_PORT_KEY, int(1000 * seconds)))
+        except RuntimeError:
+            raise DistTimeoutError("it has not published its port") from None
+
+    if rank != 0:
+        return _join(host, find_port, rank, timeout)
+    store = _serve_anywhere(places.listening_host(host), timeout)
+    coordinator.key_value_set(_PORT_KEY, str(store.port), allow_overwrite=True)
+    return store
+
+
+def _serve_anywhere(host: str, timeout: float) -> _ServedOpening:
+    return _serve(host, next((base.port for base in _served), 0), timeout)

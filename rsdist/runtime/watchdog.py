@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import math
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
+from rsdist.control import verdicts
 from rsdist.control.blame import Absence, find_absentees, lost_ranks
 from rsdist.control.peers import Peers
 from rsdist.errors import DistError, PeerLostError
@@ -52,9 +54,8 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
     peers = current.steps if current else None
     if peers:
         peers.calls += 1
-    timer = threading.Timer(limit, _report_and_exit, (peers, limit))
-    timer.daemon = True
-    timer.start()
+    finished = threading.Event()
+    threading.Thread(target=_watch, args=(finished, peers, limit), daemon=True).start()
     try:
         yield
     except Exception as error:
@@ -64,7 +65,14 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
             error.add_note(f"rsdist: {'; '.join(dead.values())}.")
         raise
     finally:
-        timer.cancel()
+        finished.set()
+
+
+def _watch(finished: threading.Event, peers: Peers | None, limit: float) -> None:
+    # In waits of a second at most, so that a suspension of the job uses up only one.
+    waits = math.ceil(limit)
+    if not any(finished.wait(limit / waits) for _ in range(waits)):
+        _report_and_exit(peers, limit)
 
 
 def _verdict(current: job.Job, error: Exception) -> DistError | None:
@@ -83,24 +91,28 @@ def _verdict(current: job.Job, error: Exception) -> DistError | None:
     lost = _dead(peers) or {rank: f"rank {rank} exited" for rank in tuple(peers.left)}
     if not lost:
         return None
-    return PeerLostError(f"A compiled step failed: {'; '.join(lost.values())}.", sorted(lost))
+    message = f"A compiled step failed: {'; '.join(lost.values())}."
+    verdicts.record(peers.control, message, sorted(lost))
+    return PeerLostError(message, sorted(lost))
 
 
 def _dead(peers: Peers) -> dict[int, str]:
     return {rank: f"rank {rank} died" for rank in lost_ranks(peers)}
 
 
-def _absentees(peers: Peers) -> list[str]:
+def _absentees(peers: Peers) -> dict[int, str]:
     found = find_absentees(peers).items()
-    return [f"rank {rank} {_ABSENCES[why].format(steps)}" for rank, (why, steps) in found]
+    return {rank: f"rank {rank} {_ABSENCES[why].format(steps)}" for rank, (why, steps) in found}
 
 
 def _report_and_exit(peers: Peers | None, limit: float) -> None:
     try:
         report = f"rsdist.watchdog: the step did not finish in {limit:g} s"
         if peers and peers.others:
-            causes = "; ".join(_absentees(peers)) or "every rank reached it"
+            absent = _absentees(peers)
+            causes = "; ".join(absent.values()) or "every rank reached it"
             report = f"{report} on rank {peers.rank}. It is step {peers.calls}: {causes}"
+            verdicts.record(peers.control, f"{report}.", list(absent))
             peers.post(peers.others, "leaving", peers.calls)
         print(f"{report}.", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(2)

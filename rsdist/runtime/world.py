@@ -8,7 +8,6 @@ from jax.extend import backend as jax_backend
 
 from rsdist import _jax_private
 from rsdist.backends.xla.coordination import Coordination
-from rsdist.backends.xla.gloo_sockets import GlooSockets
 from rsdist.control.peers import Peers
 
 
@@ -31,7 +30,7 @@ class JaxWorld:
         jax_backend.clear_backends()
         _jax_private.set_world(joined.client, joined.address, peers.rank, peers.size)
         try:
-            self._gloo = gloo = GlooSockets(peers, joined.client, peers.control.address)
+            self._gloo = gloo = joined.start_gloo(peers.control.address)
             # Not inside `jax.devices`, whose lock a wait for a dead rank would never release.
             self.cpu = cpu = joined.attempt(
                 lambda: _jax_private.default_cpu_client(gloo.collectives)

@@ -3,14 +3,16 @@
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.stores import forking, wire
 from rsdist.stores.base import attempts
 from rsdist.stores.table import MAX_VALUE_BYTES
 from rsdist.stores.wire import Query
+from rsdist.timeouts import Stopwatch
 
 _NONCE = 0x72736473
 # Writes have no reply of their own, so a ping follows each.
@@ -18,7 +20,7 @@ PING = wire.encode(Query.PING, _NONCE)
 
 
 class Connection:
-    """A socket to the server. Its calls raise TimeoutError once `deadline` has passed."""
+    """A socket to the server. Its calls raise TimeoutError once their time is up."""
 
     def __init__(self, host: str, port: int, seconds: float) -> None:
         self.allow(seconds)
@@ -37,17 +39,17 @@ class Connection:
             raise
 
     def allow(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
+        self._allowed, self._clock = seconds, Stopwatch()
 
     def send(self, request: bytes) -> None:
-        self._arm()
-        self.socket.sendall(request)
+        unsent = memoryview(request)
+        while unsent:
+            unsent = unsent[self._in_time(self.socket.send, unsent) :]
 
     def read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
-            self._arm()
-            if not (piece := self.socket.recv(size - len(data))):
+            if not (piece := self._in_time(self.socket.recv, size - len(data))):
                 raise ConnectionResetError("it closed the connection")
             data += piece
         return bytes(data)
@@ -65,8 +67,15 @@ class Connection:
         if self.read(wire.INT32.size) != wire.INT32.pack(_NONCE):
             raise DistError(f"what answers on port {self.socket.getpeername()[1]} is not a store")
 
-    def _arm(self) -> None:
-        self.socket.settimeout(max(self.deadline - time.monotonic(), 0.001))
+    def _in_time(self, transfer: Callable[[Any], Any], argument: Any) -> Any:
+        while True:
+            left = self._allowed - self._clock.read()
+            self.socket.settimeout(min(max(left, 0.001), 1.0))
+            try:
+                return transfer(argument)
+            except TimeoutError:
+                if left <= 1.0:
+                    raise
 
 
 class Pool:

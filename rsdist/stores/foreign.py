@@ -31,7 +31,7 @@ class TorchStore(Store):
         self.wrapped = store
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        self.host = getattr(store, "host", None)
+        self.host, self.port = getattr(store, "host", None), getattr(store, "port", None)
 
     @property
     def timeout(self) -> timedelta:

@@ -7,6 +7,8 @@ import os
 import weakref
 from typing import Protocol
 
+from rsdist.system import IS_UNIX
+
 
 class Holder(Protocol):
     def after_fork(self) -> None: ...
@@ -20,4 +22,5 @@ def _release_all() -> None:
         holder.after_fork()
 
 
-os.register_at_fork(after_in_child=_release_all)
+if IS_UNIX:
+    os.register_at_fork(after_in_child=_release_all)

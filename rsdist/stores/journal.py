@@ -1,7 +1,7 @@
 """A table kept in a file as a log of changes. docs/stores.md describes the format."""
 
-import fcntl
 import os
+import re
 import struct
 import threading
 from collections import Counter
@@ -14,6 +14,10 @@ from rsdist.errors import DistError, DistTimeoutError
 from rsdist.stores import forking
 from rsdist.stores.base import attempts
 from rsdist.stores.table import MAX_KEY_BYTES, MAX_VALUE_BYTES, Table, appended
+from rsdist.system import IS_UNIX, require_unix
+
+if IS_UNIX:
+    import fcntl
 
 _MAGIC = b"rsdist store "
 _HEADER = _MAGIC + b"1\n"
@@ -35,6 +39,7 @@ class Journal(Table):
     """
 
     def __init__(self, path: str) -> None:
+        require_unix("A store in a file")
         super().__init__()
         self.path = path
         self.counts: Counter[int] = Counter()
@@ -163,13 +168,17 @@ class Journal(Table):
         header = os.pread(file.fileno(), 32, 0)
         if not header:
             os.pwrite(file.fileno(), _HEADER, 0)
-        elif not header.startswith(_MAGIC):
+        elif not (header.startswith(_MAGIC) or _MAGIC.startswith(header)):
             raise ValueError(f"{self.path} is not an rsdist store: delete it or use another path")
-        elif not header.startswith(_HEADER):
-            version = header.removeprefix(_MAGIC).split(b"\n")[0].decode(errors="replace")
+        elif not (version := re.match(rb"(\d+)\n", header.removeprefix(_MAGIC))):
             raise ValueError(
-                f"{self.path} is a store of format {version}, and this rsdist reads format 1: "
-                "delete it, or use the same release on all ranks"
+                f"the store file {self.path} is damaged, as by cutting it short or saving it as "
+                "text: delete it"
+            )
+        elif not header.startswith(_HEADER):
+            raise ValueError(
+                f"{self.path} is a store of format {version[1].decode()}, and this rsdist reads "
+                "format 1: delete it, or use the same release on all ranks"
             )
         self._position = len(_HEADER)
 

@@ -1,5 +1,7 @@
 """Makes the group that torch asks for in `init_process_group` and `new_group`."""
 
+import sys
+import warnings
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from rsdist.engine import (
 )
 from rsdist.stores import as_store
 from rsdist.timeouts import as_seconds
-from rsdist.torch.group import TorchGroup
+from rsdist.torch.group import NAME, TorchGroup
 
 
 def create_group(request: Any, pg_options: Any) -> TorchGroup:
@@ -31,7 +33,11 @@ def create_group(request: Any, pg_options: Any) -> TorchGroup:
             `rsdist.torch.link`, a running group to borrow.
     """
     if borrowed := pg_options if isinstance(pg_options, Group) else group_of(pg_options):
-        return TorchGroup(borrowed, owned=False)
+        return TorchGroup(borrowed, owned=False, store=request.store)
+    # The request lacks these two arguments of the user's.
+    asked = sys._getframe(1).f_locals
+    _warn_of_dropped_backends(str(asked.get("backend")))
+    device = asked.get("device_id")
     timeout, world = as_seconds(request.timeout), dist.group.WORLD
     where: Subset | Rendezvous
     if parent := group_of(world):
@@ -42,12 +48,27 @@ def create_group(request: Any, pg_options: Any) -> TorchGroup:
         where = Rendezvous(rank, size, store=store, is_world=world is None)
         config = _config(pg_options)
     opened = open_group(where, config, timeout)
-    group = TorchGroup(opened, owned=True)
+    group = TorchGroup(opened, owned=True, store=request.store)
+    if device is not None:
+        group.bound_device_id = device
     if world.uses_gpus if parent else _all_have_gpus(opened):
         # JAX only carries the tensors here, so the GPU's memory is left to torch.
         gpus.leave_memory_to_others()
+        if device is not None and not parent:
+            opened.job.share_gpus(device.index)
         group.start_nccl()
     return group
+
+
+def _warn_of_dropped_backends(backend: str) -> None:
+    others = [part for part in backend.split(",") if ":" in part and NAME not in part.lower()]
+    if others:
+        warnings.warn(
+            f"torch gives the whole group to a backend written in Python, so {NAME} carries all "
+            f"tensors, and {','.join(others)} is not used. For that, make a second group with "
+            "new_group(backend=...).",
+            stacklevel=2,
+        )
 
 
 def _config(pg_options: Any) -> BackendConfig:

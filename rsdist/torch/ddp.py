@@ -48,6 +48,7 @@ class TorchDDP(_TorchWrapper, _EndOfChain, DistributedDataParallel):
             self,
             module,
             device_ids=None if on_host else settings.device_ids,
+            dim=settings.dim,
             init_sync=False,
             process_group=link.as_torch_group(group),
             # Left to its default, torch makes the first bucket small, to start sending early.
@@ -55,8 +56,10 @@ class TorchDDP(_TorchWrapper, _EndOfChain, DistributedDataParallel):
             find_unused_parameters=settings.find_unused_parameters,
             gradient_as_bucket_view=settings.gradient_as_bucket_view,
             static_graph=settings.static_graph,
+            **settings.for_torch,
         )
-        self.broadcast_buffers = settings.broadcast_buffers  # As an argument it is deprecated.
+        if settings.for_torch.get("forward_sync_buffers") is None:
+            self.broadcast_buffers = settings.broadcast_buffers  # As an argument it is deprecated.
         self._settings, self._on_host = settings, on_host
         self.check_reduction, self.bucket_cap_mb = settings.check_reduction, megabytes
         if on_host:
@@ -64,7 +67,8 @@ class TorchDDP(_TorchWrapper, _EndOfChain, DistributedDataParallel):
         self._outputs_to = _output_device(settings.output_device, self.device)
         if settings.output_device is not None:
             self.output_device = settings.output_device
-        self._copy_from_first_rank()
+        if settings.init_sync:
+            self._copy_from_first_rank()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = super().forward(*args, **kwargs)

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from rsdist.engine import Work
-
 
 def among(tensors: list[torch.Tensor]) -> bool:
     return any(not tensor.is_contiguous() and _shared_dims(tensor) for tensor in tensors)
@@ -30,28 +28,6 @@ def write(outputs: list[torch.Tensor], returned: Any) -> None:
             )
         with torch.inference_mode(output.is_inference()):
             target.copy_(first)
-
-
-class WritingWork:
-    """A `Work` that calls `write` before it first tells of success."""
-
-    def __init__(self, work: Work, outputs: list[torch.Tensor]) -> None:
-        self._work, self._unwritten = work, outputs
-
-    def wait(self, timeout: Any = None) -> bool:
-        self._work.wait(timeout)
-        write(self._unwritten, self._work.result())
-        self._unwritten = []
-        return True
-
-    def is_completed(self) -> bool:
-        return self._work.is_completed() and (not self._work.is_success() or self.wait())
-
-    def is_success(self) -> bool:
-        return self.is_completed() and self._work.is_success()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
 
 
 def _shared_dims(tensor: torch.Tensor) -> list[int]:

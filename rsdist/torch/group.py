@@ -4,11 +4,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree as pytree
 
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.collectives.ops import ReduceOp
@@ -17,20 +19,28 @@ from rsdist.engine import (
     Group,
     Work,
     fixed_size,
+    followed_by,
     messages,
     options,
     reducing,
     variable_size,
 )
 from rsdist.errors import BackendUnavailableError, MismatchError
+from rsdist.system import cpu_quota
+from rsdist.timeouts import as_seconds
 from rsdist.torch import expanded
 from rsdist.torch.work import Callbacks, TorchWork, in_callback
 
 NAME = "rsdist"
+# torch puts its own helper tensors on a GPU if the backend claims to take them.
+DEVICES = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
 
 Tensors = list[torch.Tensor]
 
 _BLOCKING = SimpleNamespace(asyncOp=False)
+# What torch reads from a group's backend object. A class in Python cannot be a real one.
+_FEATURES = ("splitting", "coalescing", "shrinking", "time_estimate")
+_BACKEND = SimpleNamespace(name=lambda: NAME, **{f"supports_{name}": False for name in _FEATURES})
 
 
 class TorchGroup(dist.ProcessGroup):
@@ -39,20 +49,21 @@ class TorchGroup(dist.ProcessGroup):
     Args:
         group: Carries the tensors.
         owned: Whether `group` ends when torch destroys this.
+        store: torch's store for the group.
     """
 
-    def __init__(self, group: Group, owned: bool) -> None:
+    def __init__(self, group: Group, owned: bool, store: Any = None) -> None:
         super().__init__(group.rank, group.size)
         self.__rsdist_group__, self._owned = group, owned
-        self.world_size = group.size
+        self.world_size, self._group_store = group.size, store
         self._on_gpus: Communicator | BackendUnavailableError | None = None
         self.callbacks = Callbacks()
         self._batch: list[Work] | None = None
         self._name = self._description = ""
         machine = os.cpu_count() or 1
         allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
-        self._cores = min(allowed, machine // group.size)
-        for device in ("cpu", "cuda"):  # Only tells torch which tensors the group takes.
+        self._cores = min(allowed, (cpu_quota() or machine) // group.size)
+        for device in DEVICES:  # Only tells torch which tensors the group takes.
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
 
     @property
@@ -71,15 +82,17 @@ class TorchGroup(dist.ProcessGroup):
         if tensor.is_sparse:
             return self._sum_sparse(tensor, _op(opts))
         timing = _BLOCKING if self._overlap_is_a_loss(tensor) else opts
-        return self._run(reducing.all_reduce, [tensor], timing, tensor, _op(opts))
+        return self._reduce(reducing.all_reduce, [tensor], timing, _op(opts), tensor)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        return self._run(reducing.all_reduce, tensors, opts, tensors, _op(opts))
+        return self._reduce(reducing.all_reduce, tensors, opts, _op(opts), tensors)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> TorchWork:
         tensor = _only(tensors)
         op = _op(opts if hasattr(opts, "reduceOp") else op)
-        return self._run(reducing.reduce, [tensor], opts, tensor, _root(opts), op)
+        if op is ReduceOp.MEAN and _is_integer(tensor) and _root(opts) != self.rank():
+            op = ReduceOp.SUM  # The root divides.
+        return self._reduce(reducing.reduce, [tensor], opts, op, tensor, _root(opts))
 
     def broadcast(self, tensors: Any, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
@@ -117,15 +130,16 @@ class TorchGroup(dist.ProcessGroup):
     def reduce_scatter(self, tensors: Any, input_lists: Any, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         inputs = input_lists if tensor is tensors else _only(input_lists)
-        return self._run(reducing.reduce_scatter, [tensor], opts, tensor, inputs, _op(opts))
+        return self._reduce(reducing.reduce_scatter, [tensor], opts, _op(opts), tensor, inputs)
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> TorchWork:
-        return self._run(reducing.reduce_scatter_single, [output], opts, output, input, _op(opts))
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> TorchWork:
-        return self._run(reducing.reduce_scatter_single, outputs, opts, outputs, inputs, _op(opts))
+        arrays = (outputs[0], inputs[0]) if len(outputs) == 1 else (outputs, inputs)
+        return self._reduce(reducing.reduce_scatter_single, outputs, opts, _op(opts), *arrays)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
         return self._run(variable_size.all_to_all, outputs, opts, list(outputs), inputs)
@@ -146,6 +160,11 @@ class TorchGroup(dist.ProcessGroup):
         seconds = getattr(opts, "timeout", opts).total_seconds() if opts else 0
         barrier = functools.partial(fixed_size.barrier, timeout=max(seconds, 0))
         return self._run(barrier, [], opts)
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Its error names every missing rank, whatever `wait_all_ranks` says."""
+        barrier = functools.partial(fixed_size.barrier, timeout=timeout and as_seconds(timeout))
+        self._run(barrier, [], _BLOCKING)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> TorchWork:
         work = messages.send(self._comm(tensors), _only(tensors), dst, tag, async_op=True)
@@ -172,6 +191,15 @@ class TorchGroup(dist.ProcessGroup):
     def abort(self) -> None:
         self.__rsdist_group__.abort()
         self.shutdown()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.__rsdist_group__.set_timeout(as_seconds(timeout))
+
+    def get_group_store(self) -> Any:
+        return self._group_store
+
+    def _get_backend(self, device: Any) -> Any:
+        return _BACKEND
 
     def getBackendName(self) -> str:
         return NAME
@@ -202,18 +230,38 @@ class TorchGroup(dist.ProcessGroup):
             raise self._on_gpus
         return self._on_gpus
 
+    def _reduce(
+        self, operation: Callable[..., Any], results: Tensors, opts: Any, op: ReduceOp, *arrays: Any
+    ) -> TorchWork:
+        """The mean of integers is NCCL's: their sum, divided and rounded toward zero."""
+        if op is ReduceOp.MEAN and any(map(_is_integer, results)):
+            return self._run(operation, results, opts, *arrays, ReduceOp.SUM, divides=True)
+        return self._run(operation, results, opts, *arrays, op)
+
     def _run(
-        self, operation: Callable[..., Any], results: Tensors, opts: Any, *arguments: Any
+        self,
+        operation: Callable[..., Any],
+        results: Tensors,
+        opts: Any,
+        *arguments: Any,
+        divides: bool = False,
     ) -> TorchWork:
         """A blocking call runs on the caller's thread, and raises there."""
         self.callbacks.drain()
         comm = self._comm(results)
         if getattr(opts, "asyncOp", True) and not in_callback():
-            return self._track(operation(comm, *arguments, True), results, self.callbacks)
+            return self._track(operation(comm, *arguments, True), results, self.callbacks, divides)
         returned = operation(comm, *arguments, False)
-        if expanded.among(results):
-            expanded.write(results, returned)
+        if divides or expanded.among(results):
+            self._finish(results, divides, returned)
         return TorchWork((), results)
+
+    def _finish(self, results: Tensors, divides: bool, returned: Any) -> None:
+        for total in pytree.tree_leaves(returned) if divides else ():
+            with torch.inference_mode(total.is_inference()):
+                rounding = "trunc" if _is_integer(total) else None
+                total.detach().div_(self.world_size, rounding_mode=rounding)
+        expanded.write(results, returned)
 
     def _overlap_is_a_loss(self, tensor: Any) -> bool:
         """Shared memory is all CPU work: without a spare core, a thread only slows `backward()`."""
@@ -223,11 +271,14 @@ class TorchGroup(dist.ProcessGroup):
             and self._cores <= torch.get_num_threads()
         )
 
-    def _track(self, work: Work, results: Tensors, callbacks: Callbacks | None) -> TorchWork:
-        part: Any = expanded.WritingWork(work, results) if expanded.among(results) else work
+    def _track(
+        self, work: Work, results: Tensors, callbacks: Callbacks | None, divides: bool = False
+    ) -> TorchWork:
+        if divides or expanded.among(results):
+            work = followed_by(work, functools.partial(self._finish, results, divides))
         if self._batch is not None:
-            self._batch.append(part)
-        return TorchWork([part], results, callbacks, self.__rsdist_group__.ranks)
+            self._batch.append(work)
+        return TorchWork([work], results, callbacks, self.__rsdist_group__.ranks)
 
     def _sum_sparse(self, tensor: Any, op: ReduceOp) -> TorchWork:
         """For the gradients of sparse embeddings. It blocks."""
@@ -259,6 +310,10 @@ def _only(items: Any) -> Any:
     if len(items) != 1:
         raise ValueError(f"The {NAME} backend takes one tensor a call, not a list of {len(items)}.")
     return items[0]
+
+
+def _is_integer(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
 
 
 def _op(opts: Any) -> ReduceOp:

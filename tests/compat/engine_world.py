@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -161,6 +162,33 @@ def a_barriers_timeout_is_its_own():
         time.sleep(2.5)
         dist.send(np.ones(1), 0, group)
     dist.destroy_process_group(group)
+
+
+@check
+def jaxs_profiler_shows_each_call_with_its_shapes():
+    folder = Path(os.environ["FOLDER"], f"trace {RANK}")
+    with jax.profiler.trace(folder):
+        dist.all_reduce(np.ones((3, 2), np.float32))
+        dist.broadcast(jnp.ones(5), 0, async_op=True).wait()
+    planes = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb")))).planes
+    events = [event for plane in planes for line in plane.lines for event in line.events]
+    assert {(e.name, dict(e.stats)["shapes"]) for e in events if e.name.startswith("rsdist:")} == {
+        ("rsdist:all_reduce", "float32[3x2]"),
+        ("rsdist:broadcast", "float32[5]"),
+    }
+
+
+@check
+def objects_travel_between_two_ranks_and_subgroups_are_made_at_once():
+    items = [{"from": RANK}, None]
+    assert (dist.recv_object_list(items) if RANK else dist.send_object_list(items, 1) or 0) == 0
+    assert items == [{"from": 0}, None]
+    own, groups = dist.new_subgroups(1)
+    assert groups[RANK] is own and dist.get_process_group_ranks(own) == [RANK]
+    own.monitored_barrier(5)
+    own.shutdown()
+    with pytest.raises(ValueError, match="no rank in common"):
+        dist.new_subgroups_by_enumeration([[0], [0, 1]])
 
 
 @check

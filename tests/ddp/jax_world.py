@@ -1,6 +1,8 @@
 """DDP for JAX models against one process on the whole batch. Every rank runs this."""
 
+import copy
 import os
+import pickle
 import sys
 
 import equinox as eqx
@@ -241,6 +243,18 @@ def every_kind_of_float_leaf_is_averaged():
         ddp.sync_gradients(tree())
     found = ddp.sync_gradients(tree())
     assert found["float"] == found["ref"] == 2 * mean
+
+
+@check
+def a_copy_of_the_wrapper_has_its_own_model_and_the_same_group():
+    ddp, rank = DDP({"w": jnp.ones(2)}, device_ids=[0]), dist.get_rank()
+    for twin in (copy.deepcopy(ddp), pickle.loads(pickle.dumps(ddp))):
+        twin.module = {"w": twin.module["w"] + 1}
+        _, grads = twin.value_and_grad(lambda m, x: m["w"] @ x)(twin.module, jnp.ones(2) * rank)
+        assert grads["w"].tolist() == [(dist.get_world_size() - 1) / 2] * 2
+        assert twin.process_group is ddp.process_group and ddp.module["w"].tolist() == [1, 1]
+    with pytest.raises(TypeError, match="mixed_precision only with a torch module"):
+        DDP(ddp.module, mixed_precision=None)
 
 
 if __name__ == "__main__":

@@ -145,6 +145,13 @@ def deep(seed):
 
 
 @check
+def torchs_other_arguments_are_passed_on():
+    ddp = DDP(deep(RANK), dim=1, init_sync=False, skip_all_reduce_unused_params=True)
+    assert (ddp.dim, ddp.skip_all_reduce_unused_params) == (1, True)
+    assert versions(ddp.parameters()) == SIZE
+
+
+@check
 def hooks_compress_as_on_gloo():
     ours, theirs = DDP(deep(RANK)), on_gloo(deep(RANK))
     ours.register_comm_hook(None, default_hooks.fp16_compress_hook)

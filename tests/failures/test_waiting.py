@@ -176,6 +176,8 @@ def test_the_watchdog_names_the_rank_and_ends_the_process(_):
     assert result.returncode == 124
     assert "It is step 3: rank 1 did not reach it, and is at step 2." in result.stdout
     assert "in rank_one_skips_a_compiled_step" in result.stdout
+    assert "rank 1 held the job up" in result.stdout.splitlines()[-1]
+    assert "It is step 3" in result.stdout.splitlines()[-2]
 
 
 def test_the_watchdog_lets_a_timely_block_pass():

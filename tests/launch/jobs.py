@@ -68,12 +68,11 @@ class Launcher:
 
 
 @contextmanager
-def launch(*arguments, setup="", **variables):
-    """Starts `rsdist run`; `setup` is code that runs in the launcher first."""
-    program = f"import sys, rsdist.cli\n{setup}\nsys.exit(rsdist.cli.main())"
+def launch(*arguments, on=(), **variables):
+    """Starts `rsdist run`; `on` is the words that put it on another machine."""
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, "-c", program, "run", *map(str, arguments)],
+            map(str, [*on, sys.executable, "-m", "rsdist", "run", *arguments]),
             env=environment(**variables),
             stdin=subprocess.DEVNULL,
             stdout=log,

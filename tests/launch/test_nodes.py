@@ -12,15 +12,15 @@ from rsdist.launch.nodes import JobSpec, Nodes
 from tests.launch.jobs import are_gone, eventually, launch, ready_pids, write_script
 from tests.processes import free_port
 
-IMPATIENT = "import rsdist.launch.nodes as nodes; nodes.SILENCE_SECONDS = 5"
+IMPATIENT = "--rdzv-conf", "keep_alive_interval=1, keep_alive_max_attempt=5"
 
 
 @contextmanager
-def two_nodes(script, *flags, ranks=(1, 1), setup=""):
+def two_nodes(script, *flags, ranks=(1, 1)):
     common = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), *flags)
     with ExitStack() as stack:
         yield [
-            stack.enter_context(launch(*common, "--node-rank", n, "-n", k, script, setup=setup))
+            stack.enter_context(launch(*common, "--node-rank", n, "-n", k, script))
             for n, k in enumerate(ranks)
         ]
 
@@ -81,7 +81,7 @@ def test_ranks_of_two_nodes_meet_in_the_store_with_only_an_endpoint(tmp_path):
 )
 def test_losing_a_launcher_ends_the_job(victim, signum, message, tmp_path):
     script = write_script(tmp_path, "ready(); time.sleep(200)")
-    with two_nodes(script, "--max-restarts", 3, "--grace-period", 0.1, setup=IMPATIENT) as nodes:
+    with two_nodes(script, "--max-restarts", 3, "--grace-period", 0.1, *IMPATIENT) as nodes:
         pids = ready_pids(tmp_path, 2)
         nodes[victim].process.send_signal(signum)
         assert nodes[1 - victim].finish(40) == 1

@@ -2,11 +2,13 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from rsdist.cli import main
@@ -110,8 +112,9 @@ def test_a_module_and_counts_from_the_environment(tmp_path):
         ("--grace-period -1 JOB", "seconds"),
         ("--no-python JOB", "not a program"),
         ("--no-python -m JOB", "cannot go with"),
-        ("--log_dir x JOB", "--log_dir: rsdist has no such flag: every line starts"),
-        ("--tee -n 2 JOB", "--tee: rsdist has no such flag"),
+        ("--start_method fork JOB", "--start_method: rsdist has no such flag: ranks are"),
+        ("--tee 0:4 JOB", "from 0 to 3"),
+        ("--rdzv-conf protocol=http JOB", "no setting 'protocol'"),
         ("--world-size=2 JOB", "with -n"),
         ("--colour JOB", "unrecognized arguments: --colour"),
     ],
@@ -174,6 +177,85 @@ def test_the_first_failure_is_shown_last_and_gives_the_status(job, tmp_path):
         "  the real cause",
         "rsdist: the first failure: rank 2 exited with status 7",
     ]
+
+
+BLAME = """
+from rsdist.control.channel import ControlChannel
+from rsdist.control.peers import Peers
+from rsdist.errors import PeerLostError
+peers = Peers(ControlChannel(rank, 2, "127.0.0.1", 1), "job", [0, 1], 1)
+if rank == 0:
+    peers.fail(PeerLostError("rank 1 died.", [1]))
+    ready()
+    sys.exit(3)
+await_ready(1)
+time.sleep(0.5)
+raise ConnectionResetError(104, "Connection reset by peer")
+"""
+
+
+def test_a_rank_that_caught_its_error_and_left_first_is_not_blamed(job):
+    status, _, err = job("-n 2", BLAME)
+    assert status == 1 and err.splitlines()[-2:] == [
+        "  ConnectionResetError: [Errno 104] Connection reset by peer",
+        "rsdist: the first failure: rank 1 exited with status 1",
+    ]
+
+
+def test_logs_go_where_torchruns_flags_say(job, tmp_path):
+    body = "print('out', os.environ['ROLE_NAME']); print('err', file=sys.stderr)"
+    flags = f"-n 3 --log_dir {tmp_path}/logs -r 0:3,1:1 --tee 0:2,2:3 --local-ranks-filter 0,1"
+    status, out, err = job(f"{flags} --role trainer --monitor-interval 5", body)
+    assert (status, out) == (0, "")
+    assert sorted(err.splitlines()[1:]) == ["[rank 0] err", "[rank 1] err"]
+    (folder,) = tmp_path.glob("logs/*/attempt_0")
+    files = {str(path.relative_to(folder)): path.read_text() for path in folder.glob("*/*")}
+    assert files == {
+        **{f"{rank}/stdout.log": "out trainer\n" for rank in (0, 1, 2)},
+        **{f"{rank}/stderr.log": "err\n" for rank in (0, 2)},
+    }
+
+
+def test_the_local_address_is_the_one_that_ranks_announce(job):
+    body = "from rsdist.control import address; print(address.from_environment())"
+    assert job("--local-addr 127.0.0.7", body)[1] == "[rank 0] 127.0.0.7\n"
+
+
+@pytest.mark.parametrize("make_input", [os.pipe, lambda: pty.openpty()[::-1]], ids=["pipe", "tty"])
+def test_a_debugger_works_on_rank_1(make_input, tmp_path):
+    script = write_script(tmp_path, "if rank == 1:\n    breakpoint()\nprint('done')")
+    reading, writing = make_input()
+    os.write(writing, b"p rank + 41\ncontinue\n")
+    try:
+        output = run(sys.executable, "-m", "rsdist", "run", "-n", 2, script, stdin=reading).stdout
+    finally:
+        os.close(reading), os.close(writing)
+    assert "42" in output.split() and output.count("] done") + output.count(") done") == 2
+
+
+def test_a_request_to_save_spares_a_ranks_workers_and_ctrl_z_stops_all(tmp_path):
+    body = """
+    worker = subprocess.Popen(["sleep", "200"])
+    def save(signum, _):
+        time.sleep(0.2)
+        print("saved" if worker.poll() is None else "lost the worker")
+        if signum == signal.SIGTERM:
+            sys.exit()
+    for signum in (signal.SIGUSR1, signal.SIGXCPU, signal.SIGTERM):
+        signal.signal(signum, save)
+    ready(worker)
+    time.sleep(200)
+    """
+    with launch(write_script(tmp_path, body)) as launcher:
+        everyone = [*map(psutil.Process, [launcher.process.pid, *ready_pids(tmp_path, 1)])]
+        launcher.process.send_signal(signal.SIGTSTP)
+        eventually(lambda: {each.status() for each in everyone} == {psutil.STATUS_STOPPED})
+        launcher.process.send_signal(signal.SIGCONT)
+        eventually(lambda: psutil.STATUS_STOPPED not in {each.status() for each in everyone})
+        for count, signum in enumerate([signal.SIGUSR1, signal.SIGXCPU, signal.SIGTERM], 1):
+            launcher.process.send_signal(signum)
+            eventually(lambda count=count: launcher.output.count("saved") == count, 20)
+        assert launcher.finish() == 143
 
 
 def test_survivors_get_sigterm_and_then_sigkill_even_when_stopped(job, tmp_path):

@@ -17,7 +17,7 @@ import rsdist
 from rsdist.identity import from_environment
 from rsdist.runtime.rendezvous import open_store
 from tests.launch.jobs import are_gone, eventually
-from tests.processes import environment, free_port
+from tests.processes import environment, free_port, run
 
 
 def test_closures_run_repeatedly_and_leave_nothing(capsys):
@@ -202,3 +202,25 @@ def test_from_a_real_kernel():
     assert text.count("[rank 1] hello") == 2 and "[0, 3] [0, 3]" in text
     assert reply["content"]["ename"] == "ZeroDivisionError"
     assert "on rank 0" in "".join(reply["content"]["traceback"])
+
+
+SCRIPT_WITH_A_CLASS = """
+import multiprocessing, operator, pickle, rsdist
+
+class Point:
+    def __init__(self, x):
+        self.x = x
+
+def main(rank):
+    point = pickle.loads(pickle.dumps(Point(rank + 5)))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(Point, [pool.apply(operator.attrgetter("x"), [point])])
+
+(point,) = rsdist.spawn(main)
+assert type(point) is Point and point.x == 5
+"""
+
+
+def test_a_scripts_class_is_found_by_name_in_a_rank_and_in_its_workers(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT_WITH_A_CLASS)
+    run(sys.executable, tmp_path / "script.py")

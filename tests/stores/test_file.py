@@ -95,3 +95,11 @@ def test_closing_frees_the_descriptors(path):
     assert os.listdir("/dev/fd") == before
     with pytest.raises(DistError, match="closed"):
         store.set("k", "v")
+
+
+@pytest.mark.parametrize("header", [b"rsdist store 1", b"rsdist st", b"rsdist store 1\r\n"])
+def test_a_cut_or_resaved_header_is_called_damaged(header, tmp_path):
+    (tmp_path / "store").write_bytes(header)
+    with pytest.raises(ValueError, match="is damaged"):
+        FileStore(str(tmp_path / "store"))
+    assert (tmp_path / "store").read_bytes() == header

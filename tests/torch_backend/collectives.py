@@ -245,7 +245,7 @@ def a_failed_collective_raises_and_changes_nothing():
         functional.all_reduce(mine, "sum", dist.group.WORLD) + 0
     same(mine, values(rank, 3 + (rank == 1)))
     with pytest.raises(TypeError, match="cannot hold a MEAN"):
-        dist.all_reduce(torch.ones(1, dtype=torch.int32), Op.AVG)
+        dist.all_reduce(torch.ones(1, dtype=torch.bool), Op.AVG)
     with pytest.raises(ValueError, match="PREMUL_SUM"):
         dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0))
     with pytest.raises(rsdist.MismatchError, match="sparse tensors have the shapes"):

@@ -9,7 +9,7 @@ from tests.checks import World, on_ranks
 pytestmark = pytest.mark.torch
 slow = pytest.mark.slow
 
-SOURCES = ["tests.torch_backend.collectives", "tests.torch_backend.training"]
+SOURCES = [f"tests.torch_backend.{name}" for name in ("collectives", "training", "clients")]
 OVER_TCP = ["moves", "sends", "futures", "failed", "fully_shard"]
 world = functools.partial(World, module="tests.torch_backend.world", sources=SOURCES)
 
@@ -17,5 +17,7 @@ test_backend = on_ranks(
     world("shm-2", size=2),
     world("shm-3", size=3, marks=[slow]),
     world("tcp", size=2, marks=[slow, pytest.mark.ci], only=OVER_TCP, BACKEND="tcp"),
-    world("nccl", size=2, marks=[pytest.mark.gpu], DEVICE="cuda"),
+    world(
+        "nccl", size=2, marks=[pytest.mark.gpu], without=["sharded_tensor", "bound"], DEVICE="cuda"
+    ),
 )

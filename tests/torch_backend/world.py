@@ -11,9 +11,9 @@ import torch.distributed as dist
 import rsdist.torch
 from rsdist.runtime import job
 from tests.checks import Checks
-from tests.torch_backend import collectives, training
+from tests.torch_backend import clients, collectives, training
 
-check = Checks([*collectives.check, *training.check])
+check = Checks([*collectives.check, *training.check, *clients.check])
 
 
 def init():

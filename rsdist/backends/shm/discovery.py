@@ -16,6 +16,7 @@ from typing import NamedTuple
 from rsdist.backends.shm import core
 from rsdist.control.peers import Peers
 from rsdist.errors import BackendUnavailableError
+from rsdist.system import cpu_quota
 
 _WHAT = "setting up shared memory"
 
@@ -58,7 +59,8 @@ def discover(peers: Peers, bytes_for: Callable[[list[int]], int]) -> Machines:
         except (OSError, IndexError) as error:
             problem = str(error)
         _agree(peers, problem)
-    return Machines(machines, mine, memory, len({cpu for rank in mine for cpu in cores[rank]}))
+    count = len({cpu for rank in mine for cpu in cores[rank]})
+    return Machines(machines, mine, memory, min(count, cpu_quota() or count))
 
 
 def _agree(peers: Peers, problem: str | None) -> None:

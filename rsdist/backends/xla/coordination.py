@@ -1,24 +1,36 @@
 """A group's connection to a JAX coordinator that runs in a process of its own."""
 
+import atexit
 import ctypes
+import os
+import selectors
 import socket
 import subprocess
 import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rsdist import _jax_private
+from rsdist.backends.xla.gloo_sockets import GlooSockets
+from rsdist.control.address import is_loopback
 from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
 from rsdist.control.worker import Worker
 from rsdist.errors import BackendUnavailableError
+from rsdist.identity import JOB_MARK, integer_variable, under_rsdist
 from rsdist.stores import forking
+from rsdist.timeouts import GRACE_SECONDS
 
 T = TypeVar("T")
 
 _WHAT = "starting JAX's distributed runtime"
+# As long as `jax.distributed.shutdown` waits for the other processes.
+_STAY_SECONDS = 300.0
+
+# The output of each coordinator that must be seen to end before this process does.
+_hosted: dict[int, "Coordination"] = {}
 
 
 def leak(thing: object) -> None:
@@ -36,17 +48,17 @@ class Coordination:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        if peers.rank == 0:
-            with _launch(peers.control.address, peers.size) as process:
-                lease = self._take_lease(_await_announcement(process))
-        else:
-            lease = self._take_lease(None)
+        self.gloo: GlooSockets | None = None
         # Held as a bare descriptor, the lease lasts until `close` or the process's very end.
-        self._lease = lease.detach()
+        self._lease = self._host() if peers.rank == 0 else self._take_lease()
         forking.holders.add(self)
         self.client = self.attempt(
             lambda: _jax_private.connect_to_coordinator(self.address, peers.rank)
         )
+
+    def start_gloo(self, host: str) -> GlooSockets:
+        self.gloo = GlooSockets(self._peers, self.client, host)
+        return self.gloo
 
     def attempt(self, step: Callable[[], T]) -> T:
         """Runs a step that waits inside JAX for all ranks, and gives up if one is lost."""
@@ -68,38 +80,74 @@ class Coordination:
             return
         forking.holders.discard(self)
         self.client.shutdown()
+        self.client = None
         if watcher is None:
-            socket.close(self._lease)
+            os.close(self._lease)
         else:
-            weakref.finalize(watcher, socket.close, self._lease).atexit = False
+            weakref.finalize(watcher, os.close, self._lease).atexit = False
 
     def after_fork(self) -> None:
         """The coordinator must not outlive the rank for the sake of its child."""
         forking.holders.discard(self)
-        socket.close(self._lease)
+        os.close(self._lease)
 
-    def _take_lease(self, announcement: Any) -> socket.socket:
-        host, self.address, port = self._peers.exchange(
-            _WHAT, announcement and [self._peers.control.address, *announcement]
-        )[0]
-        lease = socket.create_connection((host, int(port)), self._peers.timeout)
-        try:
+    def _host(self) -> int:
+        host = self._peers.control.address
+        with _launch(host, self._peers.size) as process:
+            assert process.stdin and process.stdout
+            self.address, port = _await_announcement(process)
+            self._peers.exchange(_WHAT, [host, self.address, port])
             self._peers.exchange(_WHAT)
-        except BaseException:
-            lease.close()
-            raise
-        return lease
+            # rsdist's launcher stays until all nodes are done, and leaves the coordinator running.
+            if not (is_loopback(host) or under_rsdist()):
+                _forget_unused(0)
+                _hosted[os.dup(process.stdout.fileno())] = self
+            return os.dup(process.stdin.fileno())
+
+    def _take_lease(self) -> int:
+        host, self.address, port = self._peers.exchange(_WHAT)[0]
+        with socket.create_connection((host, int(port)), self._peers.timeout) as lease:
+            self._peers.exchange(_WHAT)
+            return lease.detach()
 
 
 def _launch(host: str, size: int) -> subprocess.Popen[str]:
+    # Without the mark, this node's launcher leaves it to the ranks of the other nodes.
+    unmarked = (integer_variable("GROUP_WORLD_SIZE") or 1) > 1
     return subprocess.Popen(
         [sys.executable, "-P", Path(__file__).with_name("coordinator_main.py"), host, str(size)],
+        env={k: v for k, v in os.environ.items() if not (unmarked and k.startswith(JOB_MARK))},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
     )
+
+
+def _forget_unused(seconds: float) -> None:
+    """Waits that long at most for each coordinator's other ranks to leave."""
+    for output in list(_hosted):
+        with selectors.DefaultSelector() as selector:
+            selector.register(output, selectors.EVENT_READ)
+            if selector.select(seconds):
+                del _hosted[output]
+                os.close(output)
+
+
+@atexit.register
+def _outlast_other_machines() -> None:
+    """SLURM and containers end all that a task has started when it ends, a coordinator too."""
+    own = [each for each in _hosted.values() if not each._peers.control.inherited]
+    if not own:
+        return
+    failed = hasattr(sys, "last_value")
+    sys.stdout.flush()
+    _forget_unused(0 if failed else GRACE_SECONDS)
+    for coordination in own:
+        if coordination.gloo:
+            coordination.gloo.sever()  # Or a rank that waits for this one would never leave.
+    _forget_unused(GRACE_SECONDS if failed else _STAY_SECONDS)
 
 
 def _await_announcement(process: subprocess.Popen[str]) -> list[str]:

@@ -23,7 +23,7 @@ class DeviceBackend(XlaBackend):
 
     def __init__(self, peers: Peers, platform: str, cache_size: int) -> None:
         own = jax.local_devices(backend=platform)[0]
-        uuid = gpus.visible()[own.local_hardware_id] if platform == "gpu" else own.id
+        uuid = gpus.visible()[own.local_hardware_id].uuid if platform == "gpu" else own.id
         card = f"{os.environ.get(NCCL_HOST)} {uuid}"
         ids, cards = zip(*peers.exchange("choosing devices", [own.id, card]), strict=True)
         if len(set(ids)) < peers.size:

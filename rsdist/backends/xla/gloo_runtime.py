@@ -9,7 +9,6 @@ from typing import Any
 
 from rsdist import _jax_private
 from rsdist.backends.xla.coordination import Coordination, leak
-from rsdist.backends.xla.gloo_sockets import GlooSockets
 from rsdist.control.peers import Peers
 
 
@@ -23,7 +22,7 @@ class GlooRuntime:
 
     def __init__(self, peers: Peers, streams: int, host: str) -> None:
         self._coordination = joined = Coordination(peers)
-        self._gloo = gloo = GlooSockets(peers, joined.client, host)
+        self._gloo = gloo = joined.start_gloo(host)
         self.loopback = gloo.loopback
         self._client = joined.attempt(
             lambda: _jax_private.separate_cpu_client(

@@ -10,9 +10,10 @@ from rsdist.control import address as addresses
 from rsdist.control.blame import name_ranks
 from rsdist.control.deadline import logger
 from rsdist.control.peers import Peers
+from rsdist.identity import variable
 
 NCCL_HOST = "NCCL_HOSTID"
-"""NCCL refuses two ranks on one GPU, unless this variable gives them different hosts."""
+"""NCCL refuses two ranks on one card, unless this variable gives them different hosts."""
 
 
 class GpuShare:
@@ -24,22 +25,30 @@ class GpuShare:
     """
 
     def __init__(self, peers: Peers, gpu: int | None) -> None:
-        self._visible_before = jax.config.read("jax_cuda_visible_devices")
+        self._setting = f"jax_{gpus.platform()}_visible_devices"
+        self._visible_before = jax.config.read(self._setting)
         self._variables: list[str] = []
         has_chosen = jax.distributed.is_initialized() or self._visible_before != "all"
         mine = () if (has_chosen and gpu is None) or gpus.why_unusable() else gpus.visible()
-        seen = peers.exchange("sharing the GPUs", mine)
-        taken = even_share(seen, peers.rank) if gpu is None else [gpu]
-        claims = peers.exchange("sharing the GPUs", [mine[index] for index in taken if mine])
-        if not mine or (peers.size == 1 and gpu is None):
+        seen = peers.exchange("sharing the GPUs", [each.uuid for each in mine])
+        asked = _asked_for(len(mine)) if gpu is None else [gpu]
+        taken = asked or even_share(seen, peers.rank)
+        machine = addresses.machine_fingerprint()
+        claim = [[mine[index].uuid, machine + mine[index].bus] for index in taken if mine]
+        claims = peers.exchange("sharing the GPUs", claim)
+        if not mine or (peers.size == 1 and not asked):
             return
-        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, taken)))
+        jax.config.update(self._setting, ",".join(map(str, taken)))
         if addresses.is_loopback(peers.control.address):
             self._default("NCCL_SOCKET_IFNAME", "=lo")
-        sharers = [rank for rank, claim in enumerate(claims) if {*claim} & {*claims[peers.rank]}]
+        sharers, on_one_card = (
+            [r for r, its in enumerate(claims) if {g[part] for g in its} & {g[part] for g in claim}]
+            for part in (0, 1)
+        )
+        if len(sharers) > 1 or len(on_one_card) > 1:
+            self._default(NCCL_HOST, f"rsdist-rank-{peers.rank}")
         if len(sharers) > 1:
             gpus.leave_memory_to_others()
-            self._default(NCCL_HOST, f"rsdist-rank-{peers.rank}")
             if peers.rank == sharers[0]:
                 logger.warning(
                     "rsdist: %s share a GPU. They take turns on it, and NCCL joins them through "
@@ -48,14 +57,24 @@ class GpuShare:
                 )
 
     def close(self) -> None:
-        jax.config.update("jax_cuda_visible_devices", self._visible_before)
+        jax.config.update(self._setting, self._visible_before)
         while self._variables:
             os.environ.pop(self._variables.pop(), None)
 
-    def _default(self, variable: str, value: str) -> None:
-        if variable not in os.environ:
-            os.environ[variable] = value
-            self._variables.append(variable)
+    def _default(self, name: str, value: str) -> None:
+        if name not in os.environ:
+            os.environ[name] = value
+            self._variables.append(name)
+
+
+def _asked_for(count: int) -> list[int]:
+    """JAX reads this variable only in `jax.distributed.initialize`."""
+    if not (count and (text := variable("JAX_LOCAL_DEVICE_IDS"))):
+        return []
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() and int(word) < count for word in words):
+        raise ValueError(f"JAX_LOCAL_DEVICE_IDS must list numbers below {count}, not {text!r}")
+    return list(map(int, words))
 
 
 def even_share(seen: Sequence[Sequence[str]], rank: int) -> list[int]:

@@ -71,7 +71,7 @@ def broadcast(
             tensor if root == comm.rank else arrays.rebuild([results[i] for i in sorted(results)])
         )
 
-    return comm.run("broadcast", task, async_op)
+    return comm.run("broadcast", task, async_op, tensor)
 
 
 def all_gather_single(comm: Communicator, output: Any, input: Any, async_op: bool) -> Any:
@@ -87,7 +87,7 @@ def all_gather_single(comm: Communicator, output: Any, input: Any, async_op: boo
         joined = _Concatenation(backend, source, target, [byte_sizes(source.signature)] * count)
         return joined.finish(backend.all_gather(call, mine, joined.sizes, joined.outs), shapes)
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, input)
 
 
 def all_to_all_single(
@@ -118,7 +118,7 @@ def all_to_all_single(
         shapes = [(sum(arriving[me]), *leaf.shape[1:]) for leaf in source.leaves]
         return joined.finish(backend.all_to_all(call, pieces, sizes, joined.outs), shapes)
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, input)
 
 
 def _cut(

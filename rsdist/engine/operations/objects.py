@@ -9,7 +9,7 @@ from rsdist.backends.base import BaseBackend
 from rsdist.backends.buffers import BYTE, empty
 from rsdist.backends.call import Call
 from rsdist.engine.communicator import Communicator
-from rsdist.engine.operations import variable_size
+from rsdist.engine.operations import messages, variable_size
 from rsdist.engine.operations.common import checked_rank
 
 
@@ -53,6 +53,19 @@ def broadcast(comm: Communicator, items: list[Any], root: int) -> list[Any]:
     if not is_root:
         items[:] = pickle.loads(arrived)
     return items
+
+
+def send(comm: Communicator, items: list[Any], dst: int) -> None:
+    messages.send(comm, _dump(list(items)), dst, 0, async_op=False)
+
+
+def recv(comm: Communicator, items: list[Any], src: int | None) -> int:
+    """Fills the list, and returns the sender's global rank."""
+    work = messages.recv(comm, None, src, 0, async_op=True)
+    with comm.peers.abandoning("recv_object_list"):
+        pickled = work.result()
+    items[:] = pickle.loads(pickled)
+    return work.source_rank()
 
 
 def _dump(item: Any) -> np.ndarray:

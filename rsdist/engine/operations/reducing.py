@@ -23,6 +23,7 @@ from rsdist.engine.operations.common import (
     without_shapes,
 )
 from rsdist.engine.packed_tree import PackedTree, Signature, describe
+from rsdist.engine.profiling import is_on as is_profiled
 
 _PREPARED_KEPT = 1024
 _ndarray = np.ndarray
@@ -30,7 +31,7 @@ _ndarray = np.ndarray
 
 def all_reduce(comm: Communicator, tensor: Any, op: Any, async_op: bool) -> Any:
     """A repeated blocking call on one dense host array reuses the checks of the first."""
-    if async_op:
+    if async_op or is_profiled():
         return _reduce(comm, tensor, op, None, async_op)
     array = (
         tensor if type(tensor) is _ndarray else tensor_view(tensor, comm.backend.releases_buffers)
@@ -68,7 +69,7 @@ def reduce_scatter(comm: Communicator, output: Any, inputs: Any, op: Any, async_
         totals = _scatter_sums(backend, call, pieces[0].signature, flats, op, target)
         return _results(target, mine, totals, [leaf.shape for leaf in mine.leaves])
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, inputs)
 
 
 def reduce_scatter_single(
@@ -96,7 +97,7 @@ def reduce_scatter_single(
         shapes = [] if target else [(x.shape[0] // count, *x.shape[1:]) for x in source.leaves]
         return _results(target, source, totals, shapes)
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, input)
 
 
 def _prepare(
@@ -137,7 +138,7 @@ def _reduce(comm: Communicator, tensor: Any, op: Any, root: int | None, async_op
             )
         return _results(arrays, arrays, totals, []) if keeps else tensor
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, tensor)
 
 
 def _scatter_sums(

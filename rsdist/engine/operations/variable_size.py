@@ -44,7 +44,7 @@ def all_gather(
         )
         return _fill(outputs, _unpack(arrived, signatures, targets, lambda: source))
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, tensor)
 
 
 def gather(
@@ -69,7 +69,7 @@ def gather(
             else None
         )
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, tensor)
 
 
 def scatter(
@@ -95,7 +95,7 @@ def scatter(
 
         return _unpack([arrived[root]], [signatures[root]], [target], model)[0]
 
-    return comm.run(what, task, async_op)
+    return comm.run(what, task, async_op, output)
 
 
 def all_to_all(comm: Communicator, outputs: Any, inputs: Any, async_op: bool) -> Any:
@@ -112,7 +112,7 @@ def all_to_all(comm: Communicator, outputs: Any, inputs: Any, async_op: bool) ->
         arrived, signatures, _ = _route(backend, call, sources, targets)
         return _fill(outputs, _unpack(arrived, signatures, targets, lambda: sources[comm.rank]))
 
-    return comm.run("all_to_all", task, async_op)
+    return comm.run("all_to_all", task, async_op, inputs)
 
 
 def _route(

@@ -1,0 +1,115 @@
+"""Reads the values of `rsdist run`'s flags."""
+
+import argparse
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from rsdist.backends.xla import gpus
+from rsdist.launch import cores
+from rsdist.launch.logs import Streams
+from rsdist.launch.supervisor import MAX_RANKS
+from rsdist.timeouts import as_seconds
+
+
+def refusing(advice: str) -> Callable[[str], NoReturn]:
+    def refuse(_: str) -> NoReturn:
+        raise argparse.ArgumentTypeError(f"rsdist has no such flag: {advice}")
+
+    return refuse
+
+
+def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        with suppress(ValueError):
+            if least <= int(text) <= most:
+                return int(text)
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"expected a whole number {bounds}, not {text!r}")
+
+    return convert
+
+
+def seconds(text: str) -> float:
+    with suppress(ValueError):
+        seconds = float(text.strip().lower().removesuffix("s"))
+        return seconds and as_seconds(seconds)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
+
+
+def rank_count(text: str) -> int:
+    word = text.strip().lower()
+    if word not in ("gpu", "cpu", "auto"):
+        return whole(1, MAX_RANKS)(text)
+    if word != "cpu" and gpus.visible():
+        return len(gpus.visible())
+    if word == "gpu":
+        raise argparse.ArgumentTypeError("CUDA shows no GPU; check CUDA_VISIBLE_DEVICES")
+    return cores.count()
+
+
+def node_count(text: str) -> int:
+    least, *most = map(whole(1, 100_000), text.split(":"))
+    if most not in ([], [least]):
+        raise argparse.ArgumentTypeError(f"the set of nodes is fixed: give one number, not {text}")
+    return least
+
+
+def backend(text: str) -> str:
+    if text.strip().lower() not in ("c10d", "static"):
+        raise argparse.ArgumentTypeError(f"rsdist has c10d and static, not {text!r}")
+    return text
+
+
+def local_ranks(text: str) -> list[int] | None:
+    return [whole(0)(word) for word in text.replace(",", " ").split()] or None
+
+
+def streams(text: str) -> Streams:
+    """Reads "3" or "0:1,1:2"."""
+    if ":" not in text:
+        return {None: whole(0, 3)(text)}
+    pairs = (entry.partition(":") for entry in text.split(",") if entry.strip())
+    return {whole(0)(rank): whole(0, 3)(bits) for rank, _, bits in pairs}
+
+
+def _truth(text: str) -> bool:
+    if (word := text.strip().lower()) not in (
+        "1",
+        "t",
+        "true",
+        "y",
+        "yes",
+        "0",
+        "f",
+        "false",
+        "n",
+        "no",
+    ):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return word[0] in "1ty"
+
+
+_RENDEZVOUS_SETTINGS: dict[str, Callable[[str], Any]] = {
+    "timeout": seconds,
+    "join_timeout": seconds,
+    "read_timeout": seconds,
+    "keep_alive_interval": seconds,
+    "keep_alive_max_attempt": whole(1),
+    "last_call_timeout": seconds,
+    "close_timeout": seconds,
+    "is_host": _truth,
+}
+
+
+def rendezvous_settings(text: str) -> dict[str, Any]:
+    """Reads "join_timeout=60,is_host=1"."""
+    settings = {}
+    for entry in filter(str.strip, text.replace(";", ",").split(",")):
+        name, _, value = entry.partition("=")
+        if (name := name.strip().lower().replace("-", "_")) not in _RENDEZVOUS_SETTINGS:
+            known = ", ".join(_RENDEZVOUS_SETTINGS)
+            raise argparse.ArgumentTypeError(f"rsdist has no setting {name!r}, only {known}")
+        settings[name] = _RENDEZVOUS_SETTINGS[name](value)
+    return settings

@@ -1,0 +1,67 @@
+"""A rank's failure, and which of several came first."""
+
+import re
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rsdist.control.blame import name_ranks
+from rsdist.launch.output import say
+
+# What rsdist raises, and what XLA's and torch's Gloo say, when another rank has gone.
+_CONSEQUENCE = re.compile(r"PeerLostError|(?i:gloo).*Connection (closed|reset) by peer")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A rank that failed by itself.
+
+    Attributes:
+        code: Its exit status, or minus the signal that killed it.
+        last_words: The end of its standard error.
+        verdict: The last error in which it named other ranks, even if it caught that.
+        blamed: Those ranks.
+    """
+
+    rank: int
+    code: int
+    last_words: str = ""
+    verdict: str = ""
+    blamed: Sequence[int] = ()
+
+    @property
+    def status(self) -> int:
+        """The status as a shell reports it."""
+        return self.code if self.code > 0 else 128 - self.code
+
+    @property
+    def is_secondary(self) -> bool:
+        """Whether it followed another failure. A survivor can be quicker to exit than the cause."""
+        return bool(self.blamed or _CONSEQUENCE.search(self.last_words))
+
+    def __str__(self) -> str:
+        if self.code > 0:
+            own = f"rank {self.rank} exited with status {self.code}"
+        else:
+            own = f"rank {self.rank} was killed by {signal_name(-self.code)}"
+        return f"{name_ranks(self.blamed)} held the job up, and {own}" if self.blamed else own
+
+
+def report(failure: Failure) -> int:
+    """Shows a failure again, since the other ranks' complaints have buried it."""
+    lines = failure.last_words.splitlines()
+    starts = [i for i, line in enumerate(lines) if "Traceback (most recent" in line]
+    if shown := lines[starts[0] :] if starts else [] if failure.verdict else lines[-15:]:
+        heading = f"the last error output of rank {failure.rank}:"
+        say("\n".join([heading, *map("  {}".format, shown)]))
+    if failure.verdict not in "\n".join(shown):
+        say(f"the verdict of rank {failure.rank}: {failure.verdict}")
+    say(f"the first failure: {failure}")
+    return failure.status
+
+
+def signal_name(signum: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(signum).name
+    return f"signal {signum}"

@@ -1,0 +1,27 @@
+"""Lets `breakpoint()` read the launcher's input on a rank whose own input is empty."""
+
+import os
+import sys
+
+_DESCRIPTOR = "RSDIST_INPUT_DESCRIPTOR"
+
+
+def variables(descriptor: int) -> dict[str, str]:
+    """The environment of a rank that inherits the launcher's input as `descriptor`."""
+    return {"PYTHONBREAKPOINT": f"{__name__}.set_trace", _DESCRIPTOR: str(descriptor)}
+
+
+def take_input() -> None:
+    """Makes the launcher's input this process's, if it is not yet."""
+    if descriptor := os.environ.pop(_DESCRIPTOR, None):
+        os.dup2(int(descriptor), 0)
+
+
+def set_trace(header: str = "") -> None:
+    import pdb
+
+    take_input()
+    debugger = pdb.Pdb()
+    if header:
+        debugger.message(header)
+    debugger.set_trace(sys._getframe(1))
