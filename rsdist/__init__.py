@@ -9,7 +9,8 @@ __version__ = "0.1.0"
 
 # The names in __init__.pyi load at first use, so that the launcher need not import JAX.
 _load, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in _names if name != "optax"]  # optax is optional.
+# `from rsdist import *` leaves out optax, which is optional, and elastic, which loads the engine.
+__all__ = [name for name in _names if name not in ("elastic", "optax")]
 
 
 def __getattr__(name: str) -> object:

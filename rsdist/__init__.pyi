@@ -1,3 +1,4 @@
+from . import elastic as elastic
 from . import optax as optax
 from . import viz as viz
 from .collectives import (

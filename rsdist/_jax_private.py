@@ -4,9 +4,11 @@ The coordinator's process runs this file without the package, and starts three t
 not importing `jax`. That is why the functions import what they need themselves.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 from jaxlib import _jax, xla_client
@@ -87,6 +89,25 @@ def joined_world() -> tuple[Any, str | None, int, int]:
     return state.client, state.coordinator_address, state.process_id, state.num_processes
 
 
+def answer_preemption(is_reached: Callable[[int], bool]) -> Callable[[], None]:
+    """Has `reached_preemption_sync_point` ask `is_reached`. Returns the function that ends this."""
+    from jax._src.distributed import global_state
+    from jax.experimental import multihost_utils
+
+    original = multihost_utils.reached_preemption_sync_point
+
+    def undo() -> None:
+        multihost_utils.reached_preemption_sync_point = original
+        global_state.preemption_sync_manager = None
+
+    # JAX's function asks no manager in a world of one. The manager serves those who imported it.
+    multihost_utils.reached_preemption_sync_point = lambda step_id: is_reached(step_id)
+    global_state.preemption_sync_manager = SimpleNamespace(
+        reached_sync_point=is_reached, shutdown=undo
+    )
+    return undo
+
+
 def without_source_locations() -> AbstractContextManager[None]:
     """Keeps file names and lines out of a program: ranks must compile the very same one."""
     from jax._src import config
@@ -115,6 +136,7 @@ def annotate_programs(
     original, key = compiler.compile_or_get_cached, "mhlo.frontend_attributes"
     signature = inspect.signature(original)
 
+    @functools.wraps(original)
     def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         value = value_for(given["backend"], list(given["executable_devices"]))

@@ -34,6 +34,9 @@ class Identity:
 JOB_MARK = "RSDIST_JOB_"
 """The start of a variable by which a launcher knows the processes that it must end."""
 
+MEMBER_VARIABLE = "RSDIST_MEMBER"
+"""Names a process of an elastic job, whose rank changes."""
+
 # Launchers that need no special care: their names for the rank, the size, and both on this machine.
 _OTHER_LAUNCHERS = {
     "pals": ("PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),

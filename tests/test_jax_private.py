@@ -1,5 +1,6 @@
 """One test for each use of private JAX API, so that a new JAX fails here first."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -36,6 +37,22 @@ def coordinate():
     assert _jax_private.joined_world() == (None, None, 0, 1)
     client.shutdown()
     service.shutdown()
+
+
+def test_the_question_of_preemption_can_be_answered():
+    from jax._src.distributed import global_state
+    from jax.experimental import multihost_utils
+
+    assert "preemption_sync_manager" in inspect.getsource(
+        multihost_utils.reached_preemption_sync_point
+    )
+    undo = _jax_private.answer_preemption(lambda step: step == 7)
+    try:
+        assert multihost_utils.reached_preemption_sync_point(7)
+        assert global_state.preemption_sync_manager.reached_sync_point(7)
+    finally:
+        undo()
+    assert not multihost_utils.reached_preemption_sync_point(7)
 
 
 def test_strong_caches_are_cleared_and_compiled_programs_stay():

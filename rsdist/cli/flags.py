@@ -49,11 +49,12 @@ def rank_count(text: str) -> int:
     return cores.count()
 
 
-def node_count(text: str) -> int:
-    least, *most = map(whole(1, 100_000), text.split(":"))
-    if most not in ([], [least]):
-        raise argparse.ArgumentTypeError(f"the set of nodes is fixed: give one number, not {text}")
-    return least
+def node_range(text: str) -> tuple[int, int]:
+    """Reads "N" or "MIN:MAX"."""
+    counts = [whole(1, 100_000)(word) for word in text.split(":")]
+    if len(counts) > 2 or counts[0] > counts[-1]:
+        raise argparse.ArgumentTypeError(f"expected N, or MIN:MAX with MIN at most MAX, not {text}")
+    return counts[0], counts[-1]
 
 
 def backend(text: str) -> str:

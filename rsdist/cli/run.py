@@ -39,7 +39,8 @@ def add_parser(subparsers: Any) -> None:
     )
     option = functools.partial(_option, parser)
     option("nproc-per-node", "N", flags.rank_count, 1, "ranks on this machine, or gpu, cpu or auto")
-    option("nnodes", "N", flags.node_count, 1, "machines, each with its own `rsdist run`")
+    option("nnodes", "N", flags.node_range, None, "machines, each with a launcher; or MIN:MAX")
+    option("min-ranks", "M", flags.whole(1), None, "go on while M ranks live: see rsdist.elastic")
     option("node-rank", "N", flags.whole(0), None, "this machine's number (default: by arrival)")
     option("master-addr", "HOST", str.strip, None, "the host of node 0")
     option(
@@ -53,7 +54,7 @@ def add_parser(subparsers: Any) -> None:
     option("rdzv-backend", "NAME", flags.backend, None, "c10d or static, which are alike here")
     option("rdzv-id", "NAME", str.strip, None, "a name on which all nodes must agree")
     option("rdzv-timeout", "SECONDS", flags.seconds, DEFAULT_TIMEOUT, "how long nodes wait to meet")
-    option("max-restarts", "N", flags.whole(0), 0, "how often to restart all ranks after a failure")
+    option("max-restarts", "N", flags.whole(0), 0, "restarts of all ranks, or elastic replacements")
     option(
         "grace-period", "SECONDS", flags.seconds, GRACE_SECONDS, "ranks' time to end by themselves"
     )
@@ -163,7 +164,11 @@ def _supervision(arguments: argparse.Namespace) -> Supervision:
 
 def _spec(arguments: argparse.Namespace) -> JobSpec:
     conf = arguments.rdzv_conf or {}
-    nodes, node = arguments.nnodes, 0 if conf.get("is_host") else arguments.node_rank
+    fewest, nodes = arguments.nnodes or (1, 1)
+    node = 0 if conf.get("is_host") else arguments.node_rank
+    min_ranks = arguments.min_ranks or (fewest if fewest < nodes else None)
+    if nodes == 1 and (min_ranks or 0) > arguments.nproc_per_node:
+        raise ValueError(f"--min-ranks {min_ranks} exceeds the {arguments.nproc_per_node} of -n")
     if arguments.standalone and nodes > 1:
         raise ValueError(f"--standalone means one machine, but --nnodes is {nodes}")
     if node is not None and node >= nodes:
@@ -186,6 +191,9 @@ def _spec(arguments: argparse.Namespace) -> JobSpec:
         timeout=conf.get("join_timeout") or conf.get("timeout") or arguments.rdzv_timeout,
         silence=conf.get("read_timeout") or beats or JobSpec.silence,
         may_serve=conf.get("is_host", True),
+        min_ranks=min_ranks,
+        min_nodes=fewest if fewest < nodes else None,
+        last_call=conf.get("last_call_timeout", JobSpec.last_call),
     )
 
 

@@ -50,11 +50,12 @@ class Worker:
             else:
                 return outcome.result()
 
-    def close(self, patience: float | None = None) -> None:
-        """Ends the thread after the queued tasks, waiting at most `patience` seconds for that."""
+    def close(self, patience: float | None = None) -> bool:
+        """Ends the thread after the queued tasks, and says whether it did so in time."""
         self._tasks.put(None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(patience)
+        return not self._thread.is_alive()
 
     def _work(self) -> None:
         while task := self._tasks.get():

@@ -59,6 +59,8 @@ class DistributedSampler:
         dataset_size: Another name for `dataset`.
     """
 
+    _follows_world = False
+
     def __init__(
         self,
         dataset: int | Sized | None = None,
@@ -72,6 +74,7 @@ class DistributedSampler:
         contiguous: bool = False,
         dataset_size: int | Sized | None = None,
     ) -> None:
+        self._follows_world = num_replicas is None and rank is None
         if num_replicas is None:
             num_replicas = identity.current().world_size
         if rank is None:
@@ -201,6 +204,7 @@ class DistributedSampler:
 
     def _reader(self, start: int) -> Callable[[int, int], tuple[Indices, Mask]]:
         """Gives a run of this epoch's pass from `start`, whatever epoch is set later."""
+        self._refuse_another_world()
         places, size = self._positions(start), self.dataset_size
         order = _permutation(size, self.seed, self.epoch) if self.shuffle else None
 
@@ -213,6 +217,17 @@ class DistributedSampler:
             return (positions if order is None else order[positions]), mask
 
         return read
+
+    def _refuse_another_world(self) -> None:
+        if not (self._follows_world and identity.variable(identity.MEMBER_VARIABLE)):
+            return
+        now = identity.current()
+        if (now.rank, now.world_size) != (self.rank, self.num_replicas):
+            raise ValueError(
+                f"This sampler is for rank {self.rank} of {self.num_replicas}, and the process is "
+                f"now rank {now.rank} of {now.world_size}. Make it inside the training function, "
+                "and keep its state_dict() in the state."
+            )
 
     def _begin(self) -> _Pass:
         # Called at the first index and not by iter(), which a DataLoader may call twice.

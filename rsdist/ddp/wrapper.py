@@ -212,7 +212,7 @@ class DistributedDataParallel:
         devices = [*(self.device_ids or ()), self.output_device]  # They cannot be copied.
         memo.update({id(device): device for device in devices if isinstance(device, jax.Device)})
         memo[id(self)] = twin = object.__new__(type(self))
-        state = copy.deepcopy(self.__getstate__(), memo)
+        state: Any = copy.deepcopy(self.__getstate__(), memo)
         getattr(twin, "__setstate__", vars(twin).update)(state)
         return twin
 

@@ -10,7 +10,7 @@ import jax
 
 from rsdist.engine.work import Work, when_ended
 
-_jax_is_on = jax.profiler.TraceAnnotation.is_enabled  # type: ignore[attr-defined]
+_jax_is_on = jax.profiler.TraceAnnotation.is_enabled
 _module, _TORCH = sys.modules.get, "torch.autograd.profiler"
 _WITHOUT_TORCH = SimpleNamespace(_is_profiler_enabled=False)
 

@@ -40,11 +40,14 @@ class Failure:
         """Whether it followed another failure. A survivor can be quicker to exit than the cause."""
         return bool(self.blamed or _CONSEQUENCE.search(self.last_words))
 
+    @property
+    def how(self) -> str:
+        if self.code >= 0:
+            return f"exited with status {self.code}"
+        return f"was killed by {signal_name(-self.code)}"
+
     def __str__(self) -> str:
-        if self.code > 0:
-            own = f"rank {self.rank} exited with status {self.code}"
-        else:
-            own = f"rank {self.rank} was killed by {signal_name(-self.code)}"
+        own = f"rank {self.rank} {self.how}"
         return f"{name_ranks(self.blamed)} held the job up, and {own}" if self.blamed else own
 
 

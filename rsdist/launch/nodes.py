@@ -16,7 +16,7 @@ from rsdist.launch.output import say
 from rsdist.launch.supervisor import Layout
 from rsdist.runtime import places
 from rsdist.runtime.rendezvous import report_exit
-from rsdist.stores import PrefixStore, TCPStore
+from rsdist.stores import PrefixStore, Store, TCPStore
 from rsdist.stores.base import attempts
 from rsdist.timeouts import DEFAULT_TIMEOUT, Stopwatch
 
@@ -34,6 +34,9 @@ class JobSpec:
         may_serve: Whether a node without a number may become node 0.
         timeout: How long the nodes wait to meet.
         silence: A launcher that gives no sign of life for this long is lost.
+        min_ranks: If set, the job is elastic, and goes on with that many ranks.
+        min_nodes: If set, `nodes` is the most that it takes.
+        last_call: How long its first world waits for more nodes than that.
     """
 
     ranks: int
@@ -46,6 +49,25 @@ class JobSpec:
     timeout: float = DEFAULT_TIMEOUT
     silence: float = 20.0
     may_serve: bool = True
+    min_ranks: int | None = None
+    min_nodes: int | None = None
+    last_call: float = 2.0
+
+    @property
+    def address(self) -> str:
+        """Node 0 may be told to listen on every interface, which is no address to call."""
+        return LOOPBACK if self.host == "0.0.0.0" else self.host
+
+    def agree(self, store: Store, is_node_0: bool) -> None:
+        """Raises unless this launcher was told the same as node 0."""
+        nodes = f"{self.min_nodes}:{self.nodes}" if self.min_nodes else self.nodes
+        terms = f"--nnodes {nodes} --max-restarts {self.max_restarts}"
+        terms += " --min-ranks" * bool(self.min_ranks)
+        terms += f" --rdzv-id {self.run_id}" if self.run_id else ""
+        if is_node_0:
+            store.set(f"{_PREFIX}/terms", terms)
+        elif (agreed := store.get(f"{_PREFIX}/terms").decode()) != terms:
+            raise DistError(f"node 0 was started with `{agreed}`, and this node with `{terms}`")
 
 
 class Nodes:
@@ -96,9 +118,7 @@ class Nodes:
 
     def layout(self) -> Layout:
         spec, port = self._spec, self._base.port
-        # Node 0 may be told to listen on every interface, which is no address to call.
-        host = LOOPBACK if spec.host == "0.0.0.0" else spec.host
-        place = (self._sizes, self._node, host, port, port)
+        place = (self._sizes, self._node, spec.address, port, port)
         return Layout(*place, self._run_id, self._attempt, spec.max_restarts)
 
     def on_exit(self, rank: int, code: int) -> None:
@@ -143,13 +163,8 @@ class Nodes:
 
     def _register(self) -> int:
         spec = self._spec
-        terms = f"--nnodes {spec.nodes} --max-restarts {spec.max_restarts}"
-        terms += f" --rdzv-id {spec.run_id}" if spec.run_id else ""
+        spec.agree(self._base, self._serving)
         entry = json.dumps([spec.ranks, secrets.token_hex(8)])
-        if self._serving:
-            self._store.set("terms", terms)
-        elif (agreed := self._store.get("terms").decode()) != terms:
-            raise DistError(f"node 0 was started with `{agreed}`, and this node with `{terms}`")
         for node in self._possible_numbers():
             if self._store.compare_set(f"node/{node}", "", entry).decode() == entry:
                 return node

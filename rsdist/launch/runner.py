@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from rsdist.errors import DistError
+from rsdist.launch.elastic.runner import ElasticRunner
 from rsdist.launch.failures import Failure, report, signal_name
 from rsdist.launch.nodes import JobSpec, Nodes
 from rsdist.launch.output import say
@@ -17,7 +18,7 @@ def run(command: Sequence[str], spec: JobSpec, supervision: Supervision) -> int:
     require_unix("rsdist run")
     _allow_many_files()
     with Signals() as signals:
-        runner = _Runner(command, spec, supervision, signals)
+        runner = (ElasticRunner if spec.min_ranks else _Runner)(command, spec, supervision, signals)
         try:
             return runner.run()
         except Stopped:

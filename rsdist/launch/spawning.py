@@ -103,9 +103,9 @@ class _TaskPickler(cloudpickle.Pickler):
         self.definitions: dict[str, object] = {}
 
     def reducer_override(self, obj: object) -> Any:
-        is_named = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__"
-        if is_named and vars(sys.modules["__main__"]).get(obj.__name__) is obj:  # type: ignore[attr-defined]
-            self.definitions[obj.__name__] = obj  # type: ignore[attr-defined]
+        name = obj.__name__ if isinstance(obj, type | FunctionType) else ""
+        if name and obj.__module__ == "__main__" and vars(sys.modules["__main__"]).get(name) is obj:
+            self.definitions[name] = obj
         if not isinstance(obj, CodeType):
             return super().reducer_override(obj)
         self.sources[obj.co_filename] = linecache.getlines(obj.co_filename)

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from rsdist.control import verdicts
 from rsdist.identity import JOB_MARK
 from rsdist.launch import cores
@@ -86,12 +88,14 @@ class Supervision:
         grace: Seconds that ranks get to end by themselves, once `wind_down` or `interrupt` asks.
         interval: The ranks are looked at this often, at least.
         variables: What all of them get in their environment besides.
+        winds_down: Whether the failure of one rank ends the others.
     """
 
     grace: float = GRACE_SECONDS
     interval: float = POLL_SECONDS
     logs: Logs = field(default_factory=Logs)
     variables: Mapping[str, str] = field(default_factory=dict)
+    winds_down: bool = True
 
 
 class Supervisor:
@@ -142,6 +146,7 @@ class Supervisor:
         defaults: Mapping[str, str] | None = None,
         reads_input: bool = False,
         pass_fds: Sequence[int] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         """Starts a rank.
 
@@ -149,6 +154,7 @@ class Supervisor:
             defaults: Variables that the caller's environment overrides.
             reads_input: Whether it may read the launcher's standard input. Of input that is no
                 terminal, rank 0 gets all, except what another rank's debugger asks for.
+            variables: Those that override all others.
         """
         layout, defaults = self._layout, dict(defaults or {})
         local_rank, verdict = rank - layout.ranks.start, self._verdict_file(rank)
@@ -163,6 +169,7 @@ class Supervisor:
             environment = {"PYTHONUNBUFFERED": "1", **defaults, **os.environ, self._mark: "1"}
             environment |= cores.thread_variables(len(layout.ranks)) | layout.variables(rank)
             environment |= {**self._supervision.variables, verdicts.FILE_VARIABLE: str(verdict)}
+            environment |= variables or {}
             undo.enter_context(cores.inherited(self._shares[local_rank] if self._shares else None))
             # In a session of its own, a rank gets Ctrl-C once: from the launcher.
             self._running[rank] = process = subprocess.Popen(
@@ -188,8 +195,12 @@ class Supervisor:
         ended = {rank: code for rank, p in self._running.items() if (code := p.poll()) is not None}
         # Of ranks found dead together, one that a signal killed is the likelier cause.
         for rank in sorted(ended, key=lambda rank: ended[rank] >= 0):
-            del self._running[rank]
-            if ended[rank] and not self._signalled:
+            pid = self._running.pop(rank).pid
+            if not self._supervision.winds_down:
+                # The job goes on, so the rank's workers cannot be left until its end.
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGTERM)
+            elif ended[rank] and not self._signalled:
                 self._failed[rank] = ended[rank], verdicts.read(self._verdict_file(rank))
                 self.wind_down()
             self._on_exit(rank, ended[rank])
@@ -202,10 +213,26 @@ class Supervisor:
     def failures(self) -> list[Failure]:
         """The ranks that failed before they were told to stop, the likeliest cause first."""
         found = [
-            Failure(rank, code, "".join(self._sources[rank, "stderr"].tail), *verdict)
+            Failure(rank, code, self.last_words(rank), *verdict)
             for rank, (code, verdict) in self._failed.items()
         ]
         return sorted(found, key=lambda failure: failure.is_secondary)
+
+    def last_words(self, rank: int) -> str:
+        return "".join(self._sources[rank, "stderr"].tail)
+
+    def label(self, rank: int, text: str) -> None:
+        """Changes what a rank's lines start with."""
+        for stream in ("stdout", "stderr"):
+            self._sources[rank, stream].tag = f"[{text}] "
+
+    def stopped(self) -> list[int]:
+        """The ranks that a signal has stopped."""
+        found = []
+        for rank, process in self._running.items():
+            with suppress(psutil.Error):
+                found += [rank] * (psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        return found
 
     def wind_down(self) -> None:
         """Lets the ranks save their work during the grace period, and then stops them."""
@@ -220,12 +247,13 @@ class Supervisor:
         self.send(signum)
         self.send(signal.SIGCONT)
 
-    def send(self, signum: int) -> None:
-        """Signals each rank. A data loader's workers must survive a request to save."""
+    def send(self, signum: int, only: int | None = None) -> None:
+        """Signals the ranks. A data loader's workers must survive a request to save."""
         deliver = os.killpg if signal.Signals(signum).name in _TO_THE_GROUP else os.kill
-        for process in self._running.values():
-            with suppress(ProcessLookupError, PermissionError):
-                deliver(process.pid, signum)
+        for rank, process in self._running.items():
+            if only in (None, rank):
+                with suppress(ProcessLookupError, PermissionError):
+                    deliver(process.pid, signum)
 
     def _verdict_file(self, rank: int) -> Path:
         return self._folder / str(rank)

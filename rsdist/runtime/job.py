@@ -8,15 +8,19 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import jax
+
+from rsdist import _jax_private
 from rsdist import identity as identities
 from rsdist.backends.xla.gpu_share import GpuShare
 from rsdist.control import address as addresses
 from rsdist.control import bootstrap, descriptors
 from rsdist.control.peers import Peers
-from rsdist.errors import BackendUnavailableError
+from rsdist.errors import BackendUnavailableError, DistError
 from rsdist.identity import Identity
 from rsdist.runtime import rendezvous
 from rsdist.runtime.compiled.steps import CompiledSteps
+from rsdist.runtime.preemption import Preemption
 from rsdist.runtime.world import JaxWorld
 from rsdist.stores import Store
 from rsdist.system import require_unix
@@ -48,11 +52,17 @@ class Job:
         address: str | None = None,
     ) -> None:
         self.groups: list[Callable[[float], None]] = []
+        self._stop_labelling: Callable[[], None] = lambda: None
         self._names: Counter[str] = Counter()
         self._gpu_share: GpuShare | None = None
         self._jax_world: JaxWorld | None = None
         self.compiled: CompiledSteps | None = None
         self.why_on_gloo = "JAX's world was not made by rsdist.initialize() or the gloo backend"
+        if store is None and identities.variable(identities.MEMBER_VARIABLE) and not _current:
+            raise DistError(
+                "In an elastic job, rsdist.elastic.run joins the ranks. Remove this call, or move "
+                "it into the training function; or leave out --min-ranks and the range of --nnodes."
+            )
         if (size := identity.world_size) > 1:
             require_unix("A job of several ranks")
             # The control channel; and on rank 0 the store's server, unless there is one already.
@@ -110,9 +120,26 @@ class Job:
         self.share_gpus()
         if self._jax_world is None:
             with self.together("start-up"):
+                is_ours = not jax.distributed.is_initialized()
                 self._jax_world = JaxWorld(self.peers)
+                if is_ours:
+                    peers = self.view("preemption", self.peers.members, self.peers.timeout)
+                    self._cleanup.callback(Preemption(peers).close)
                 if self._jax_world.cpu is not None:
                     self._share_memory(self._jax_world.cpu, shared_memory)
+
+    def distinguish_programs(self, label: str) -> None:
+        """Makes the programs of this JAX world unlike those of the process's earlier worlds.
+
+        From 0.11 on, JAX counts a process's launches of equal programs, and Gloo hangs if the
+        ranks' counts differ, as those of a survivor and a newcomer do.
+        """
+
+        def label_for(client: Any, devices: Sequence[Any]) -> str | None:
+            return label if len({device.process_index for device in devices}) > 1 else None
+
+        if jax.__version_info__ >= (0, 11):
+            self._stop_labelling = _jax_private.annotate_programs("rsdist_world", label_for)
 
     def close(self, patience: float | None = None) -> None:
         global _current
@@ -123,6 +150,7 @@ class Job:
         if self.peers.control.inherited:
             return
         with self._cleanup:
+            self._stop_labelling()
             while self.groups:
                 self.groups.pop()(patience or self.peers.timeout)
             if self.compiled is not None:

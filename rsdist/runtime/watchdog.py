@@ -59,7 +59,11 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if current and not isinstance(error, DistError) and (verdict := _verdict(current, error)):
+        if (
+            current
+            and not isinstance(error, DistError)
+            and (verdict := typed_error(current, error))
+        ):
             raise verdict from error
         if peers and (dead := _dead(peers)):
             error.add_note(f"rsdist: {'; '.join(dead.values())}.")
@@ -75,7 +79,7 @@ def _watch(finished: threading.Event, peers: Peers | None, limit: float) -> None
         _report_and_exit(peers, limit)
 
 
-def _verdict(current: job.Job, error: Exception) -> DistError | None:
+def typed_error(current: job.Job, error: Exception) -> DistError | None:
     """XLA chooses the type of a step's error, so only its text says where it came from."""
     text, peers = str(error), current.steps
     failure = current.compiled and current.compiled.peers.failure

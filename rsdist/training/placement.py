@@ -77,7 +77,7 @@ def unreplicate(tree: Any) -> Any:
                 "Pass what replicate or pmap returned, and unreplicate it only once. For the "
                 "arrays of jit and shard_map, use rsdist.to_host."
             )
-        if not _has_device_axis(leaf):
+        if not has_device_axis(leaf):
             raise ValueError(
                 f"unreplicate: {name} has shape {leaf.shape}, but its first axis is not one of "
                 f"devices: each holds {leaf.sharding.shard_shape(leaf.shape)}. For the arrays of "
@@ -152,7 +152,7 @@ def _padded(batch: Any, mask: Any, parts: int) -> tuple[Any, Any]:
     return jax.tree.map(extend, batch), extend(mask, "constant")
 
 
-def _has_device_axis(leaf: Any) -> bool:
+def has_device_axis(leaf: Any) -> bool:
     """Whether each device holds one row. On the host or under `simulate`, any axis may be one."""
     sharding = getattr(leaf, "sharding", None)
     if sharding is None or not leaf.size:

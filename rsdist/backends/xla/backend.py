@@ -126,8 +126,8 @@ class XlaBackend(BaseBackend):
         return self._unpack(self._transfer(RECEIVES, words, src, self.peers.rank), [size], [out])[0]
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.close(patience=None if self.peers.failure is None else 1.0)
+        patience = None if self.peers.failure is None else 1.0
+        self._stuck = [runner for runner in self._runners if not runner.close(patience)]
         self._program.cache_clear()
         self._devices, self._scratch, self._pools = (), [], []
 

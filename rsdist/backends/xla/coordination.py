@@ -1,6 +1,7 @@
 """A group's connection to a JAX coordinator that runs in a process of its own."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import selectors
@@ -15,7 +16,7 @@ from typing import TypeVar
 from rsdist import _jax_private
 from rsdist.backends.xla.gloo_sockets import GlooSockets
 from rsdist.control.address import is_loopback
-from rsdist.control.deadline import Deadline
+from rsdist.control.deadline import ANSWER_TIME, Deadline
 from rsdist.control.peers import Peers
 from rsdist.control.worker import Worker
 from rsdist.errors import BackendUnavailableError
@@ -49,6 +50,7 @@ class Coordination:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self.gloo: GlooSockets | None = None
+        self._is_idle = True
         # Held as a bare descriptor, the lease lasts until `close` or the process's very end.
         self._lease = self._host() if peers.rank == 0 else self._take_lease()
         forking.holders.add(self)
@@ -66,6 +68,7 @@ class Coordination:
         try:
             result = worker.run(step, Deadline(self._peers, _WHAT))
         except BaseException:
+            self._is_idle = False
             leak(self)
             worker.close(patience=0)
             raise
@@ -74,7 +77,7 @@ class Coordination:
 
     def close(self, watcher: object = None) -> None:
         """Leaves. The coordinator stays for as long as `watcher` lives."""
-        if self._peers.control.troubled:
+        if self._peers.control.troubled and not (self._is_idle and self._is_reachable()):
             # Saying goodbye to a coordinator that is out of reach would abort this process.
             leak(self.client)
             return
@@ -90,6 +93,14 @@ class Coordination:
         """The coordinator must not outlive the rank for the sake of its child."""
         forking.holders.discard(self)
         os.close(self._lease)
+
+    def _is_reachable(self) -> bool:
+        if self._peers.rank == 0:
+            return True
+        with socket.socket(fileno=os.dup(self._lease)) as lease, contextlib.suppress(OSError):
+            lease.settimeout(ANSWER_TIME)
+            return bool(lease.send(b"?") and lease.recv(1))
+        return False
 
     def _host(self) -> int:
         host = self._peers.control.address

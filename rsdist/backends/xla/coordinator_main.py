@@ -2,7 +2,7 @@
 
 JAX aborts every process when its coordinator goes away, so that must outlive rank 0. It lives
 while rank 0 holds its standard input open or another rank holds a lease, which is an idle
-connection. It closes its standard output when the last of the other ranks has gone.
+connection that echoes. It closes its standard output when the last of the other ranks has gone.
 """
 
 import contextlib
@@ -51,6 +51,13 @@ def _discard(output: int) -> None:
         os.dup2(nothing.fileno(), output)
 
 
+def _echo(lease: Any) -> bool:
+    """Whether the rank is still there."""
+    with contextlib.suppress(OSError):
+        return bool((ping := lease.recv(1)) and lease.send(ping))
+    return False
+
+
 def _wait_until_unused(
     leases: socket.socket, others: int, keep_alive: Callable[[socket.socket], None]
 ) -> None:
@@ -64,7 +71,7 @@ def _wait_until_unused(
                     lease = leases.accept()[0]
                     keep_alive(lease)
                     selector.register(lease, selectors.EVENT_READ)
-            else:
+            elif key.fileobj is sys.stdin or not _echo(key.fileobj):
                 selector.unregister(key.fileobj)
                 others -= key.fileobj is not sys.stdin
                 if not others:

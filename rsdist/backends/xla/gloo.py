@@ -56,7 +56,7 @@ class GlooTcpBackend(XlaBackend):
         if self.peers.failure is not None:
             self._runtime.sever()
         super().close()
-        self._runtime.close()
+        self._runtime.close(in_use=bool(self._stuck))
 
     def _launching(
         self, ranks: Sequence[int], topic: str, deadline: Deadline

@@ -33,14 +33,13 @@ class GlooRuntime:
         self.streams: list[list[Any]] = [devices[stream::streams] for stream in range(streams)]
 
     def sever(self) -> None:
-        """Frees the threads that wait in Gloo, and keeps the client for good.
-
-        A thread that came out of Gloo by itself while Python is exiting would abort the process.
-        """
-        leak(self._client)
+        """Frees the threads that wait in Gloo."""
         self._gloo.sever()
 
-    def close(self) -> None:
+    def close(self, in_use: bool) -> None:
+        """`in_use` says that a thread is still inside the client, which is then kept for good."""
+        if in_use:
+            leak(self._client)
         self.streams, self._client, self._gloo.collectives = [], None, None
         self._coordination.close()
         # The client's threads and sockets last until nothing refers to one of its devices.

@@ -67,12 +67,18 @@ class CompiledSteps:
         xla.register_hlo_module_transformation(_transform, name="rsdist", platforms="cpu")
         self._stop_annotating = _jax_private.annotate_programs(_ATTRIBUTE, self._annotation)
 
+    def drain(self, patience: float) -> None:
+        """Waits that long at most for the steps that have been dispatched."""
+        if self._used:
+            with on_gloo():
+                _await_dispatched(self._client.local_devices(), patience)
+
     def close(self, patience: float) -> None:
         """Gives dispatched steps `patience` seconds to finish, as other ranks may need them."""
         self._stop_annotating()
         try:
-            if self._used and self.peers.failure is None:
-                _await_dispatched(self._client.local_devices(), patience)
+            if self.peers.failure is None:
+                self.drain(patience)
         finally:
             xla.clear_hlo_module_transformation("rsdist", platforms="cpu")
             self._monitor.close()

@@ -1,0 +1,1 @@
+"""The launcher of a job whose ranks may leave and join."""

@@ -1,0 +1,166 @@
+"""Decides who is in each world of an elastic job. It does no input or output."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from rsdist.control.blame import name_ranks
+from rsdist.launch.elastic.protocol import FINISHED, View, node_of
+from rsdist.launch.nodes import JobSpec
+
+
+class Membership:
+    """Takes events by its methods, and the time by `advance`, which gives the view."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec, self._view, self._now = spec, View(), 0.0
+        self.nodes: list[str] = []
+        self.alive: list[str] = []
+        self._ready: dict[str, float] = {}
+        self._blamed: set[str] = set()
+        self._leaving: set[str] = set()
+        self._done: set[str] = set()
+        self._trained: Sequence[str] = ()
+        self._patience, self._last_arrival, self._status = spec.timeout, 0.0, 0
+
+    def node_came(self, node: str) -> None:
+        if len(self.nodes) == self._spec.nodes or self._view.outcome:
+            self._update(dropped=[*self._view.dropped, node])
+        else:
+            self.nodes.append(node)
+            self._last_arrival = self._now
+
+    def node_went(self, node: str, why: str) -> None:
+        if node in self.nodes:
+            self.nodes.remove(node)
+            self._update(dropped=[*self._view.dropped, node])
+            for member in [each for each in self.alive if node_of(each) == node]:
+                self.ended(member, f"node {node} {why}", 1)
+
+    def started(self, member: str) -> None:
+        if node_of(member) in self.nodes:
+            self.alive.append(member)
+            if self._view.outcome:
+                self._drop(member, "it came too late")
+
+    def ready(self, member: str, generation: int, blamed: Sequence[int], timeout: float) -> None:
+        """It has left the world of that generation, or never had one, and asks for the next."""
+        view = self._view
+        if member in self.alive:
+            self._ready[member], self._patience = self._now, timeout
+            if member in view.members and generation == view.generation:
+                self._blamed |= {each for rank, each in enumerate(view.members) if rank in blamed}
+                self._update(broken=True)
+
+    def training(self, generation: int, seconds_lost: float | None) -> None:
+        """That world has agreed on a state. Without `seconds_lost`, no rank had kept one."""
+        view = self._view
+        if generation != view.generation:
+            return
+        joined = [rank for rank, each in enumerate(view.members) if each not in self._trained]
+        changes = [*view.causes, *[f"{name_ranks(joined or [0])} joined"] * bool(joined)]
+        cost = "from the start" if seconds_lost is None else f"{seconds_lost:.1f} s lost"
+        if view.causes or (self._trained and joined):
+            line = f"{', '.join(changes)}; world size {len(view.members)}, {cost}"
+            self._update(lines=[*view.lines, line])
+        if not view.broken:
+            self._update(lost=())
+        self._trained, self._status = view.members, self._status * view.broken
+        self._update(causes=())
+
+    def done(self, member: str, generation: int) -> None:
+        """Its training function has returned."""
+        if generation == self._view.generation:
+            self._done.add(member)
+
+    def leaving(self, member: str, why: str) -> None:
+        """It will not train again. Its launcher may yet replace it."""
+        if member in self.alive and member not in self._leaving:
+            self._leaving.add(member)
+            self._note_loss(member, why)
+
+    def ended(self, member: str, why: str, status: int) -> None:
+        if member in self.alive:
+            self.leaving(member, why)
+            self.alive.remove(member)
+            self._leaving.discard(member)
+            # Those that end once the job is over do so for that reason.
+            self._status = self._status if self._view.outcome else status or self._status
+
+    def end(self, outcome: str, status: int) -> None:
+        if not self._view.outcome:
+            self._update(outcome=outcome, status=status)
+            for member in self.alive[:] if self._view.generation else ():
+                if member not in self._view.members:
+                    self._drop(member, "it came too late")
+
+    def advance(self, now: float) -> View:
+        """The view at that time. Its lines are given once."""
+        self._now, view = now, self._view
+        if view.outcome:
+            pass
+        elif view.broken or (not view.generation and self._nodes_have_come()):
+            self._try_to_form()
+        elif view.members and self._done >= set(view.members):
+            self.end(FINISHED, 0)
+        self._update(joining=any(each not in self._view.members for each in self._ready))
+        view = self._view
+        self._update(lines=())
+        return view
+
+    def _nodes_have_come(self) -> bool:
+        spec, count = self._spec, len(self.nodes)
+        if count >= (spec.min_nodes or spec.nodes) and self._suffice(self.alive):
+            return count == spec.nodes or self._now - self._last_arrival > spec.last_call
+        if self._now > spec.timeout:
+            self.end(f"too few nodes came in {spec.timeout:g} s", 1)
+        return count == spec.nodes or (count > 0 and not self.alive)
+
+    def _try_to_form(self) -> None:
+        view, ready = self._view, self._ready
+        if not self._suffice(self.alive):
+            return self.end(", ".join([*view.causes, "too few ranks remain"]), self._status)
+        awaited = self.alive
+        if self._suffice(ready):
+            awaited = [each for each in view.members or self.alive if each not in self._leaving]
+        absent = [each for each in awaited if each in self.alive and each not in ready]
+        if not absent:
+            return self._form()
+        old = [since for each, since in ready.items() if each in view.members or not view.members]
+        waited = self._now - min(old, default=self._now)
+        for member in absent:
+            is_suspect = member in self._blamed and member not in self._leaving
+            if waited > (limit := self._spec.silence if is_suspect else self._patience):
+                self._drop(member, f"it did not answer for {limit:g} s")
+
+    def _form(self) -> None:
+        view = self._view
+        survivors = [each for each in view.members if each in self._ready]
+        newcomers = [each for each in self.alive if each in self._ready and each not in survivors]
+        # Rank 0 starts JAX's coordinator, whose loss is fatal; the job needs node 0 anyway.
+        members = sorted(survivors + newcomers, key=lambda each: int(node_of(each)))
+        self._update(generation=view.generation + 1, members=members, broken=False)
+        self._ready, self._blamed, self._done = {}, set(), set()
+
+    def _suffice(self, members: Collection[str]) -> bool:
+        spec, nodes = self._spec, len(set(map(node_of, members)))
+        return len(members) >= (spec.min_ranks or 1) and nodes >= (spec.min_nodes or 1)
+
+    def _note_loss(self, member: str, why: str) -> None:
+        view = self._view
+        self._ready.pop(member, None)
+        if view.outcome:
+            return
+        if member in view.members:
+            rank = view.members.index(member)
+            cause = f"rank {rank} left ({why})"
+            self._update(broken=True, lost=[*view.lost, rank], causes=[*view.causes, cause])
+        else:
+            line = f"a process on node {node_of(member)} left before it had joined ({why})"
+            self._update(lines=[*view.lines, line])
+
+    def _drop(self, member: str, why: str) -> None:
+        self._update(dropped=[*self._view.dropped, member])
+        self.ended(member, why, 1)
+
+    def _update(self, **changes: object) -> None:
+        self._view = replace(self._view, **changes)  # type: ignore[arg-type]

@@ -1,0 +1,70 @@
+"""Elastic jobs of real processes."""
+
+import os
+import random
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.elastic import campaign
+
+slow, ci, netns = pytest.mark.slow, pytest.mark.ci, pytest.mark.netns
+
+
+@slow
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[ci] * (seed < 3) + [netns] * (machines > 1))
+        for seed, (_, _, machines) in enumerate(campaign.SETTINGS)
+    ],
+)
+def test_faults_leave_the_result_unchanged(seed):
+    assert campaign.play(seed, 3) >= 3
+
+
+@pytest.mark.parametrize("mode", ["pmap", pytest.param("shard_map", marks=pytest.mark.gpu)])
+def test_the_job_goes_on_down_to_its_minimum_and_then_the_survivors_save(mode):
+    with campaign.running(mode, flags=("--min-ranks", 2)) as job:
+        for size in (3, 2):
+            os.kill(job.await_world(size, 0)[0], signal.SIGKILL)
+        assert job.launchers[0].finish() == 137
+        output = job.launchers[0].output
+        assert len(job.check_results()) == 1 and "saving after the loss of 0 2.0" in output
+    change = r"rsdist: rank 0 left \(it was killed by SIGKILL\); world size 2, \d+\.\d s lost\n"
+    assert len(re.findall(change, output)) == 1 and "too few ranks remain" in output
+
+
+@slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("mode", "shared_memory"), [("pmap", 1), ("ddp-tcp", 0)])
+def test_fifty_recoveries_leave_nothing_behind(mode, shared_memory):
+    counts, since = [], 0
+    with campaign.running(mode, shared_memory) as job:
+        while len(counts) < 2 or job.launchers[0].output.count("world size") < 50:
+            ranks, since = job.await_world(3, since), time.time()
+            counts.append(sum(not campaign.are_gone([pid]) for pid in helpers(job)))
+            job.strike("kill", ranks[1:], random.Random(len(counts)))
+        job.await_world(3, since)
+        own = [each for each in job.progress() if (each["pid"], each["size"]) == (ranks[0], 3)]
+        job.finish()
+    early, late = own[3:8], own[-5:]
+    print(early, late, counts, sep="\n")
+    for what, slack in {
+        "threads": 4,
+        "python threads": 0,
+        "descriptors": 2,
+        "bytes": 2**25,
+    }.items():
+        assert min(e[what] for e in late) <= max(e[what] for e in early) + slack, what
+    assert min(counts[-5:]) <= counts[0]
+
+
+def helpers(job):
+    """Every process that has the job's mark, also those that have lost their parent."""
+    launcher = job.launchers[0].process.pid
+    (mark,) = {n for p in campaign.children(launcher)[-1:] for n in p.environ() if "_JOB_" in n}
+    return [p.pid for p in psutil.process_iter(["environ"]) if mark in (p.info["environ"] or ())]
