@@ -18,7 +18,7 @@ from flax import nnx
 from jax import P
 
 import rsdist
-import rsdist.optax
+from rsdist.optax import SplitState
 
 WIDTH, HEAD, LENGTH = 96, 24, 64
 # Heads and hidden units are split over "model". The first axis of each weight is the layers.
@@ -81,16 +81,34 @@ def load_text():
     return tokens[~held_out], tokens[held_out]
 
 
+def for_a_slow_link(adam, args):
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), adam)
+    if args.powersgd:
+        return rsdist.optax.powersgd(clipped, "data", rank=args.powersgd)
+    outer = optax.sgd(0.7, momentum=0.5, nesterov=True)
+    return rsdist.optax.diloco(clipped, outer, "data", sync_every=args.diloco)
+
+
 def build(mesh, args):
     """The functions that create the state, train, evaluate and write."""
-    adam = optax.adamw(optax.warmup_constant_schedule(1e-3, 1e-2, 20))
+    optimizer = optax.adamw(optax.warmup_constant_schedule(1e-3, 1e-2, 20))
+    if slow_link := args.powersgd or args.diloco:
+        optimizer = for_a_slow_link(optimizer, args)
 
-    def create():
-        model = GPT(args.layers, nnx.Rngs(0))
-        return model, adam.init(model)
+    def create(seed=args.seed):
+        model = GPT(args.layers, nnx.Rngs(seed))
+        if not slow_link:
+            return model, optimizer.init(model)
+        # What differs between the devices has a row for each.
+        shared, own = optimizer.init(model)
+        own = own, jax.tree.map(lambda x: x[None], model) if args.diloco else None
+        own = jax.tree.map(lambda x: x.repeat(mesh.shape["data"], 0), own)
+        return model, {"shared": shared, "own": own}
 
     def tensor_spec(path, _):
         names = jax.tree_util.keystr(path)
+        if slow_link:
+            return P("data") if "['own']" in names else P()
         return next((spec for name, spec in TENSOR_SPECS.items() if f".{name}." in names), P())
 
     shapes = jax.eval_shape(create)
@@ -109,14 +127,26 @@ def build(mesh, args):
         losses, counted = token_losses(model, lines, mask, jax.vmap(jax.random.key)(seeds))
         return (losses * counted).sum(), counted.sum()
 
+    settings = {"weighted": True, "microbatches": args.microbatches, "sharded": specs}
+    gradient = rsdist.value_and_grad(loss_sum_and_count, "data", reduce=not slow_link, **settings)
+
     def train(state, batch):
-        model, adam_state = state
-        loss, grads = rsdist.value_and_grad(
-            loss_sum_and_count, "data", weighted=True, microbatches=args.microbatches, sharded=specs
-        )(model, batch)
+        model, opt_state = state
+        loss, grads = gradient(model, batch)
         grads, _ = rsdist.optax.clip_by_global_norm(1.0, "data", sharded=specs).update(grads, ())
-        updates, adam_state = adam.update(grads, adam_state, model)
-        return (optax.apply_updates(model, updates), adam_state), loss
+        updates, opt_state = optimizer.update(grads, opt_state, model)
+        return (optax.apply_updates(model, updates), opt_state), loss
+
+    def train_over_a_slow_link(state, batch):
+        """With DiLoCo each device has its own model, and the first is that of the last sync."""
+        shared, (own, models) = state[1]["shared"], state[1]["own"]
+        model = jax.tree.map(lambda x: x[0], models) if args.diloco else state[0]
+        loss, grads = gradient(model, batch)
+        updates, (shared, own) = optimizer.update(grads, SplitState(shared, own), model)
+        model = optax.apply_updates(model, updates)
+        if args.diloco:
+            model, models = shared["params"], jax.tree.map(lambda x: x[None], model)
+        return (model, {"shared": shared, "own": (own, models)}), loss
 
     def evaluate(state, batch):
         return rsdist.weighted_mean(*token_losses(state[0], *batch), "data")
@@ -138,7 +168,9 @@ def build(mesh, args):
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), state_specs)
     return (
         jax.jit(create, out_shardings=shardings),
-        on_mesh(train, (state_specs, P()), donate_argnums=0),
+        on_mesh(
+            train_over_a_slow_link if slow_link else train, (state_specs, P()), donate_argnums=0
+        ),
         on_mesh(evaluate, P()),
         on_mesh(write, P("data")),
     )
@@ -151,7 +183,7 @@ def run(mesh, args):
     # Processes that hold the same rows of the mesh read the same lines.
     readers = min(mesh.shape["data"], jax.process_count())
     reader = jax.process_index() * readers // jax.process_count()
-    sampler = rsdist.DistributedSampler(lines, readers, reader)
+    sampler = rsdist.DistributedSampler(lines, readers, reader, seed=args.seed)
 
     state, step = create(), 0
     saver = args.checkpoint and ocp.CheckpointManager(os.path.abspath(args.checkpoint))
@@ -196,7 +228,11 @@ def run(mesh, args):
 def parse(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensor", type=int, default=1, choices=[1, 2, 4], help="devices a layer")
-    parser.add_argument("--fsdp", action="store_true", help="shard the state over the data axis")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--fsdp", action="store_true", help="shard the state over the data axis")
+    how.add_argument("--powersgd", type=int, metavar="RANK", help="send low-rank gradients")
+    how.add_argument("--diloco", type=int, metavar="STEPS", help="synchronise only this often")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--layers", type=int, default=2)
@@ -205,7 +241,10 @@ def parse(words=None):
     parser.add_argument("--log-every", type=int, default=20)
     parser.add_argument("--checkpoint", help="a directory to save in, and to resume from")
     parser.add_argument("--cpu-devices", type=int, default=4, help="in each process, without GPUs")
-    return parser.parse_args(words)
+    args = parser.parse_args(words)
+    if args.tensor > 1 and (args.powersgd or args.diloco):
+        parser.error("--powersgd and --diloco need whole layers, so leave out --tensor")
+    return args
 
 
 def main():

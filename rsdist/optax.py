@@ -3,14 +3,19 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from rsdist.collectives.axes import AxisName
-from rsdist.training import global_norm, sync_gradients
-from rsdist.training.averaging import read_wire_dtype
+from rsdist.collectives.arguments import static_int
+from rsdist.collectives.axes import AxisName, to_varying
+from rsdist.training import global_norm, slow_links, sync_gradients
+from rsdist.training import powersgd as low_rank
+from rsdist.training.averaging import mean, read_wire_dtype
+from rsdist.training.diloco import local_updates, outer_step
 from rsdist.training.models import split_floats
 from rsdist.training.norms import clipped
 from rsdist.training.shards import ShardedState
+from rsdist.training.slow_links import SplitState
 from rsdist.training.wrappers import refuse_acting_alone
 from rsdist.training.zero import ShardedOptimizer
 
@@ -24,10 +29,15 @@ except ModuleNotFoundError as error:
 __all__ = [
     "ShardedState",
     "ShardedTransformation",
+    "SplitState",
     "clip_by_global_norm",
+    "diloco",
+    "powersgd",
     "sharded",
     "synchronized",
 ]
+
+_INSIDE = "Put that wrapper around its argument `{}` instead."
 
 
 def clip_by_global_norm(
@@ -154,6 +164,138 @@ def sharded(
     transformation = ShardedTransformation(implementation.init, implementation.update)
     transformation._sharded = implementation
     return transformation
+
+
+def powersgd(
+    optimizer: Any, axis_name: AxisName, *, rank: int = 4, start_step: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Averages per-rank gradients as low-rank factors, and passes the result to `optimizer`.
+
+    What the factors leave out is added to the next gradient. Vectors travel whole, and so do
+    matrices that would not shrink. A leaf with more axes is a matrix of the others by its last.
+
+    Args:
+        optimizer: Any optax transformation. Clipping inside it sees the approximate mean.
+        axis_name: The mapped axis, or a tuple of them.
+        rank: The number of columns in each factor. More send more, and approximate better.
+        start_step: Until that step, the gradients travel whole.
+
+    Returns:
+        A transformation whose `update` runs inside the map. Its state is a `SplitState`: `shared`
+        has "count", "factors" and "inner", and `own` has what this rank has yet to send.
+
+    Raises:
+        ValueError: `rank` is below 1 or `start_step` below 0; from `update`, `check_vma` shows
+            that the gradients have been reduced already.
+
+    Example:
+        >>> optimizer = rsdist.optax.powersgd(optax.sgd(1.0), "i", rank=1)
+        >>> step = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
+        >>> grads = jnp.stack([jnp.full((3, 3), 1.0), jnp.full((3, 3), 3.0)])
+        >>> rsdist.simulate(step, "i")(grads)[0, 0].round(3).tolist()
+        [-2.0, -2.0, -2.0]
+    """
+    name, inner = "rsdist.optax.powersgd", _with_extra_args(optimizer)
+    rank, start_step = _at_least(1, "rank", rank), _at_least(0, "start_step", start_step)
+
+    def init(params: Any) -> SplitState:
+        params = split_floats(params).part
+        shared = {"factors": low_rank.first_factors(params, rank), "inner": inner.init(params)}
+        errors = slow_links.stored(low_rank.first_errors(params, rank), axis_name)
+        return SplitState({**shared, "count": jnp.zeros((), jnp.int32)}, errors)
+
+    def update(updates: Any, state: SplitState, params: Any = None, **extra: Any) -> Any:
+        refuse_acting_alone(name, axis_name, _INSIDE.format("optimizer"))
+        slow_links.check_gradients(updates, axis_name, name)
+        shared, before = state.shared, slow_links.loaded(state, axis_name, name)
+
+        def compressed() -> Any:
+            return low_rank.compressed_mean(updates, before, shared["factors"], axis_name)
+
+        def whole() -> Any:
+            return mean(updates, axis_name), before, shared["factors"]
+
+        grads, errors, factors = (
+            slow_links.either(shared["count"] < start_step, whole, compressed)
+            if start_step
+            else compressed()
+        )
+        steps, new = inner.update(grads, shared["inner"], split_floats(params).part, **extra)
+        shared = {"count": optax.safe_increment(shared["count"]), "factors": factors, "inner": new}
+        return steps, SplitState(shared, slow_links.stored(errors, axis_name))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def diloco(
+    inner: Any, outer: Any, axis_name: AxisName, *, sync_every: int
+) -> optax.GradientTransformationExtraArgs:
+    """Lets each rank step alone, and joins the ranks every `sync_every` steps.
+
+    The parameters differ between ranks, except after a synchronisation. Nothing is sent in
+    between. Updates have at least float32, and must be added as they are: put no transformation
+    after this one.
+
+    Args:
+        inner: The optax transformation for a rank's own gradient, such as AdamW.
+        outer: The one that steps the shared parameters, with the mean of the ranks' changes as
+            minus its gradient. With `optax.sgd(1.0)` the ranks' parameters are averaged.
+        axis_name: The mapped axis, or a tuple of them.
+        sync_every: The number of steps from one synchronisation to the next.
+
+    Returns:
+        A transformation whose `update` runs inside the map, and needs `params`. Its state is a
+        `SplitState`: `shared` has "count", "params" as of the last synchronisation and "outer",
+        and `own` is the state of `inner`.
+
+    Raises:
+        ValueError: `sync_every` is below 1; from `update`, `params` is missing, or `check_vma`
+            shows that the gradients have been reduced already.
+
+    Example:
+        >>> optimizer = rsdist.optax.diloco(optax.sgd(1.0), optax.sgd(1.0), "i", sync_every=2)
+        >>> def two_steps(grad):
+        ...     w, state, path = jnp.zeros(()), optimizer.init(jnp.zeros(())), []
+        ...     for _ in range(2):
+        ...         update, state = optimizer.update(grad, state, w)
+        ...         path.append(w := w + update)
+        ...     return jnp.stack(path)
+        >>> rsdist.simulate(two_steps, "i")(jnp.array([1.0, 3.0])).tolist()
+        [[-1.0, -4.0], [-3.0, -4.0]]
+    """
+    name, inner, outer = "rsdist.optax.diloco", _with_extra_args(inner), _with_extra_args(outer)
+    sync_every = _at_least(1, "sync_every", sync_every)
+
+    def init(params: Any) -> SplitState:
+        params = jax.tree.map(jnp.array, split_floats(params).part)  # A copy, for donation.
+        outer_state = outer.init(jax.tree.map(slow_links.at_least_float32, params))
+        shared = {"count": jnp.zeros((), jnp.int32), "params": params, "outer": outer_state}
+        return SplitState(shared, slow_links.stored(inner.init(params), axis_name))
+
+    def update(updates: Any, state: SplitState, params: Any = None, **extra: Any) -> Any:
+        refuse_acting_alone(name, axis_name, _INSIDE.format("inner"))
+        slow_links.check_gradients(updates, axis_name, name)
+        if params is None:
+            raise ValueError(f"{name} needs the parameters: call update(grads, state, params).")
+        params = to_varying(split_floats(params).part, axis_name)
+        steps, own = inner.update(
+            updates, slow_links.loaded(state, axis_name, name), params, **extra
+        )
+        shared = {**state.shared, "count": (state.shared["count"] + 1) % sync_every}
+        steps, shared = slow_links.either(
+            shared["count"] == 0,
+            lambda: outer_step(outer, shared, params, steps, axis_name),
+            lambda: (local_updates(steps, params), shared),
+        )
+        return steps, SplitState(shared, slow_links.stored(own, axis_name))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _at_least(least: int, name: str, value: Any) -> int:
+    if (number := static_int(name, value)) < least:
+        raise ValueError(f"{name}={value} must be at least {least}.")
+    return number
 
 
 def _check_max_norm(max_norm: Any) -> None:

@@ -5,6 +5,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import rsdist
@@ -21,7 +22,7 @@ FUNCTIONS = [
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 def test_the_example_prints_what_it_shows(function):
-    names = {"jax": jax, "jnp": jnp, "rsdist": rsdist}
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "rsdist": rsdist}
     (example,) = doctest.DocTestFinder().find(function, globs=names)
     result = doctest.DocTestRunner().run(example)
     assert result.attempted and not result.failed

@@ -32,6 +32,12 @@ def accumulator(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int8) if dtype.kind == "V" else dtype
 
 
+def widens(dtype: np.dtype, op: ReduceOp) -> bool:
+    """Whether these are narrow floats that `op` would round at each step in their own dtype."""
+    is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+    return is_narrow and op not in (ReduceOp.MIN, ReduceOp.MAX)
+
+
 def plain_ufunc(dtype: np.dtype, op: ReduceOp) -> np.ufunc | None:
     """The NumPy function that is the whole reduction, where there is one."""
     ordered_floats = op in (ReduceOp.MIN, ReduceOp.MAX) and dtype.kind in "fc"

@@ -21,6 +21,8 @@ from rsdist.collectives.ops import ReduceOp
 from rsdist.control.worker import Worker
 
 _PART = 1 << 21
+# Up to this many bytes, a second round across the network costs more than it saves.
+_SMALL = 1 << 16
 
 
 class TieredBackend(BaseBackend):
@@ -43,8 +45,12 @@ class TieredBackend(BaseBackend):
         if wide == source.dtype and op is not ReduceOp.MEAN:
             return self._all_reduce(call, source, op, out)
         # Rounding or dividing a machine's subtotal would change the result.
+        plain = ReduceOp.SUM if op is ReduceOp.MEAN else op
+        if source.nbytes > _SMALL and kernels.widens(source.dtype, op):
+            out = empty(source.size, source.dtype) if out is None else out
+            return self._all_reduce(call, source, plain, out, partial(self._round, plain, op))
         total = source.astype(wide)
-        self._all_reduce(call, total, ReduceOp.SUM if op is ReduceOp.MEAN else op, total)
+        self._all_reduce(call, total, plain, total)
         with np.errstate(all="ignore"):
             if op is ReduceOp.MEAN:
                 kernels.divide(total, self.peers.size)
@@ -91,32 +97,58 @@ class TieredBackend(BaseBackend):
         self._network_thread.close()
         self._network.close()
 
-    def _all_reduce(self, call: Call, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
-        """In parts, so that a machine sums and hands out two while a third crosses the network."""
+    def _all_reduce(
+        self,
+        call: Call,
+        source: Buffer,
+        op: ReduceOp,
+        out: Out,
+        rounding: kernels.Kernel | None = None,
+    ) -> Buffer:
+        """In parts, so that a machine sums and hands out two while a third crosses the network.
+
+        With `rounding`, subtotals cross as float32, and its results in the dtype of `source`.
+        """
         out = empty(source.size, source.dtype) if out is None else out
-        length = _PART // source.itemsize
+        dtype = kernels.accumulator(source.dtype) if rounding else source.dtype
+        length = _PART // dtype.itemsize
         spans = [slice(start, start + length) for start in range(0, source.size, length)]
-        subtotals = self._scratch.like(source) if self.peers.rank == self._here[0] else None
+        is_leader = self.peers.rank == self._here[0]
+        subtotals = self._scratch.like(source) if is_leader and not rounding else None
         crossing: deque[tuple[slice, Future[Buffer] | None]] = deque()
         for span in spans:
-            if subtotals is None:
-                fallbacks.reduce(self._local, call, source[span], op, 0, None)
-                crossing.append((span, None))
-            else:
-                subtotal = fallbacks.reduce(self._local, call, source[span], op, 0, subtotals[span])
-                crossing.append(
-                    (span, self._network_thread.start(partial(self._cross, call, subtotal, op)))
-                )
+            part = source[span].astype(dtype, copy=False)
+            room = part if rounding else None if subtotals is None else subtotals[span]
+            subtotal = fallbacks.reduce(self._local, call, part, op, 0, room if is_leader else None)
+            cross = partial(self._cross, call, subtotal, op, rounding, source.dtype)
+            crossing.append((span, self._network_thread.start(cross) if is_leader else None))
             if len(crossing) > 1:
                 self._hand_out(call, out, *crossing.popleft())
         if crossing:
             self._hand_out(call, out, *crossing.popleft())
         return out
 
-    def _cross(self, call: Call, subtotal: np.ndarray, op: ReduceOp) -> Buffer:
+    def _cross(
+        self,
+        call: Call,
+        subtotal: np.ndarray,
+        op: ReduceOp,
+        rounding: kernels.Kernel | None,
+        dtype: np.dtype,
+    ) -> Buffer:
         self.peers.raise_if_failed(call.name)
         leaders = [ranks[0] for ranks in self._machines]
+        if rounding:
+            return self._network.reduce_in_pieces(leaders, call, subtotal, rounding, dtype)
         return self._network.all_reduce_among(leaders, call, subtotal, op, None)
+
+    def _round(
+        self, plain: ReduceOp, op: ReduceOp, subtotals: Sequence[np.ndarray], out: np.ndarray
+    ) -> None:
+        kernels.kernel(subtotals[0].dtype, plain)(subtotals, total := np.empty_like(subtotals[0]))
+        if op is ReduceOp.MEAN:
+            kernels.divide(total, self.peers.size)
+        out[...] = total
 
     def _hand_out(
         self, call: Call, out: np.ndarray, span: slice, total: Future[Buffer] | None

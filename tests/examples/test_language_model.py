@@ -83,6 +83,16 @@ def test_with_its_layers_split_across_two_processes():
     np.testing.assert_allclose(got, on_one_device("float32"), TOLERANCES["float32"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--powersgd=4", "--diloco=2"])
+def test_over_a_slow_link_it_learns_and_resumes(flag, tmp_path):
+    saving = flag, "--checkpoint", str(tmp_path)
+    first = in_this_process(grid(2, 1), [*options("float32", steps=3), *saving])
+    rest = in_this_process(grid(2, 1), [*options("float32", steps=6), *saving])
+    whole = in_this_process(grid(2, 1), [*options("float32", steps=6), flag])
+    assert first[:-1] + rest == whole and whole[-1] < whole[0] - 1
+
+
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("flag", ["--fsdp", "--tensor=2"])

@@ -34,6 +34,11 @@ class GlooTcpBackend(XlaBackend):
     ) -> Buffer:
         """Two ranks swap their arrays: as many bytes as in Gloo's ring, but in one step."""
         if len(ranks) != 2 or not 0 < source.nbytes <= self._largest_swap:
+            if source.nbytes > _LARGEST_SWAP and kernels.widens(source.dtype, op):
+                kernel = kernels.kernel(source.dtype, op)
+                return deliver(
+                    self.reduce_in_pieces(ranks, call, source, kernel, source.dtype), out
+                )
             return super().all_reduce_among(ranks, call, source, op, out)
         words = as_words([source.view(BYTE)], padded_size(source.nbytes))
         theirs = self._run(call, recipe("shift"), words, ranks).view(source.dtype)[: source.size]
@@ -44,6 +49,33 @@ class GlooTcpBackend(XlaBackend):
         with np.errstate(all="ignore"):
             kernels.kernel(source.dtype, op)(parts, total)
         return deliver(total, out)
+
+    def reduce_in_pieces(
+        self,
+        ranks: Sequence[int],
+        call: Call,
+        source: Buffer,
+        kernel: kernels.Kernel,
+        dtype: np.dtype,
+    ) -> np.ndarray:
+        """An all-reduce in which each rank reduces one piece to `dtype`, and Gloo only moves bytes.
+
+        XLA would send 16-bit floats as float32 both ways, so as to round them once.
+        """
+        source, count = np.asarray(source), len(ranks)
+        length = -(-source.size // count)
+
+        def moved(function: str, pieces: list[np.ndarray]) -> np.ndarray:
+            words = as_words(
+                [x.view(BYTE) for x in pieces], padded_size(length * pieces[0].itemsize)
+            )
+            rows = self._run(call, recipe(function, tiled=True), words, ranks)
+            return rows.view(pieces[0].dtype).reshape(count, -1)[:, :length]
+
+        parts = moved("all_to_all", [source[r * length :][:length] for r in range(count)])
+        with np.errstate(all="ignore"):
+            kernel(list(parts), own := empty(length, dtype))
+        return moved("all_gather", [own]).reshape(-1)[: source.size]
 
     def reduce_scatter(
         self, call: Call, pieces: Sequence[Buffer], op: ReduceOp, out: Out

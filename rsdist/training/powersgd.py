@@ -1,0 +1,80 @@
+"""The mean gradient through low-rank factors (Vogels, Karimireddy and Jaggi, 2019)."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rsdist.collectives.axes import AxisName
+from rsdist.training.averaging import mean
+from rsdist.training.slow_links import at_least_float32
+
+# On GPUs the default precision would leave the factors less than orthogonal.
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def shrinks(shape: tuple[int, ...], rank: int) -> bool:
+    """A leaf is a matrix of all its other axes by its last, as JAX's kernels are laid out."""
+    rows = math.prod(shape[:-1])
+    return len(shape) > 1 and (rows + shape[-1]) * rank < rows * shape[-1]
+
+
+def first_factors(params: Any, rank: int) -> Any:
+    """A random Q, equal on all ranks, for each leaf that shrinks; None for the others."""
+    leaves, structure = jax.tree.flatten(params)
+
+    def draw(index: int, leaf: jax.Array) -> jax.Array | None:
+        if not shrinks(jnp.shape(leaf), rank):
+            return None
+        key = jax.random.fold_in(jax.random.key(0), index)
+        return jax.random.normal(key, (leaf.shape[-1], rank), at_least_float32(leaf).dtype)
+
+    return structure.unflatten(draw(*each) for each in enumerate(leaves))
+
+
+def first_errors(params: Any, rank: int) -> Any:
+    def zeros(leaf: jax.Array) -> jax.Array | None:
+        return jnp.zeros_like(at_least_float32(leaf)) if shrinks(jnp.shape(leaf), rank) else None
+
+    return jax.tree.map(zeros, params)
+
+
+def compressed_mean(grads: Any, errors: Any, factors: Any, axis_name: AxisName) -> Any:
+    """One step of power iteration on the mean of `grads + errors`, with two all-reduces.
+
+    Returns:
+        The approximate mean, and the errors and factors for the next step.
+    """
+    leaves, structure = jax.tree.flatten(grads)
+    errors, factors = structure.flatten_up_to(errors), structure.flatten_up_to(factors)
+    matrices = {
+        index: (leaves[index] + error).reshape(-1, error.shape[-1])
+        for index, error in enumerate(errors)
+        if error is not None
+    }
+    sent = mean(
+        [_matmul(matrices[i], factors[i]) if i in matrices else x for i, x in enumerate(leaves)],
+        axis_name,
+    )
+    # Householder's QR gives orthonormal columns for zero and rank-deficient input too.
+    left = {index: jnp.linalg.qr(_unit_columns(sent[index]))[0] for index in matrices}
+    own = {index: _matmul(matrix.T, left[index]) for index, matrix in matrices.items()}
+    for index, right in mean(own, axis_name).items():
+        grad, error = leaves[index], errors[index]
+        unsent = (matrices[index] - _matmul(left[index], own[index].T)).reshape(grad.shape)
+        sent[index] = _matmul(left[index], right.T).reshape(grad.shape).astype(grad.dtype)
+        # A NaN shows in the result, and must not stay in the state of a step that is skipped.
+        is_finite = jnp.isfinite(right).all()
+        errors[index] = jnp.where(is_finite, unsent, error)
+        # From a column of zeros, power iteration would never find a direction again.
+        is_usable = is_finite & (right != 0).any(0)
+        factors[index] = jnp.where(is_usable, _unit_columns(right), factors[index])
+    return tuple(structure.unflatten(each) for each in (sent, errors, factors))
+
+
+def _unit_columns(matrix: jax.Array) -> jax.Array:
+    """The same directions with a largest entry of 1, so that no product underflows."""
+    largest = jnp.abs(matrix).max(0)
+    return matrix / jnp.where(largest == 0, 1, largest)
