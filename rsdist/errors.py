@@ -6,6 +6,10 @@ from collections.abc import Iterable
 class DistError(RuntimeError):
     """Communication between ranks failed.
 
+    Args:
+        message: What failed, and because of whom.
+        ranks: The ranks at fault.
+
     Attributes:
         ranks: The ranks at fault, where they are known.
     """

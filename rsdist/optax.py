@@ -81,6 +81,17 @@ def synchronized(optimizer: Any, axis_name: AxisName) -> optax.GradientTransform
     Returns:
         A transformation with the state of `optimizer`, whose `update` runs inside the map. Extra
         arguments of `update` are passed on as they are.
+
+    Raises:
+        TypeError: `optimizer` is none.
+        ValueError: From `update`, if `check_vma` shows that the gradients have been reduced
+            already, or a wrapper around it would let the ranks drift apart.
+
+    Example:
+        >>> optimizer = rsdist.optax.synchronized(optax.sgd(1.0), "i")
+        >>> step = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
+        >>> rsdist.simulate(step, "i")(jnp.array([[1.0, 2.0], [3.0, 6.0]]))[0].tolist()
+        [-2.0, -4.0]
     """
     inner = _with_extra_args(optimizer)
 
@@ -109,6 +120,9 @@ class ShardedTransformation(optax.GradientTransformationExtraArgs):
             specs: `PartitionSpec`s for the plain state, as from `rsdist.shard_specs`. Each rank
                 then gets only its piece of a leaf, and with these as `out_specs` the result is a
                 plain state that no device holds whole.
+
+        Returns:
+            The state of the plain optimizer.
         """
         return self._sharded.gather(state, params, specs)
 
@@ -119,6 +133,9 @@ class ShardedTransformation(optax.GradientTransformationExtraArgs):
             state: The whole state, equal on all ranks. Nothing is then sent.
             params: The parameters, of which only shapes and dtypes are used.
             specs: The `in_specs` of `state`, if it comes in pieces as `gather` makes them.
+
+        Returns:
+            The state that `update` takes on this rank.
         """
         return self._sharded.split(state, params, specs)
 
@@ -153,9 +170,19 @@ def sharded(
         specs: The parameters' `PartitionSpec`s. `max_norm` needs them beside a model axis of
             `vmap`, or a manual one with `check_vma` off.
 
+    Returns:
+        A transformation whose `update` runs inside the map. Its state is a `ShardedState`, which
+        `gather` and `split` convert from and to that of `optimizer`.
+
     Raises:
         ValueError: From `init` or `update`, while tracing, if `optimizer` would compute something
             else on flat shards. Global clipping, LAMB and Adafactor would.
+
+    Example:
+        >>> optimizer = rsdist.optax.sharded(optax.sgd(1.0), "i")
+        >>> step = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
+        >>> rsdist.simulate(step, "i")(jnp.array([[1.0, 2.0], [3.0, 6.0]]))[0].tolist()
+        [-2.0, -4.0]
     """
     if max_norm is not None:
         _check_max_norm(max_norm)

@@ -1,4 +1,4 @@
-"""Runs the examples in the docstrings of the pure functions."""
+"""The public docstrings name every argument, and their examples print what they show."""
 
 import doctest
 import inspect
@@ -9,20 +9,75 @@ import optax
 import pytest
 
 import rsdist
-import rsdist.optax
-from rsdist import collectives, training
+import rsdist.compat as dist
+from tests.worlds import launch
 
-FUNCTIONS = [
-    function
-    for module in (collectives, training, rsdist.optax)
-    for name in module.__all__
-    if inspect.isfunction(function := getattr(module, name)) and ">>>" in function.__doc__
-]
+PURE = [rsdist, rsdist.elastic, rsdist.optax, rsdist.viz]
+NAMES = {"jax": jax, "jnp": jnp, "optax": optax, "rsdist": rsdist, "dist": dist}
+# These replace JAX's backends or start processes, so they get a process of their own.
+STATEFUL = {"initialize", "shutdown", "run", "spawn"}
 
 
-@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
-def test_the_example_prints_what_it_shows(function):
-    names = {"jax": jax, "jnp": jnp, "optax": optax, "rsdist": rsdist}
-    (example,) = doctest.DocTestFinder().find(function, globs=names)
-    result = doctest.DocTestRunner().run(example)
-    assert result.attempted and not result.failed
+def public(*modules):
+    things = (getattr(module, name) for module in modules for name in module.__all__)
+    return [*dict.fromkeys(x for x in things if inspect.isfunction(x) or inspect.isclass(x))]
+
+
+def run_example(thing, compare=True):
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, dict(NAMES), thing.__name__, "", 0)
+    assert example.examples, f"{thing.__name__} has no example"
+    runner = doctest.DebugRunner()
+    if not compare:
+        runner.report_failure = lambda *_: None
+    runner.run(example)
+
+
+def test_every_argument_and_result_is_described():
+    everything = public(*PURE, dist)
+    methods = [
+        method
+        for owner in filter(inspect.isclass, everything)
+        for name, method in inspect.getmembers(owner, inspect.isfunction)
+        if name[0] != "_" and method.__module__.startswith("rsdist")
+    ]
+    functions = [*filter(inspect.isfunction, everything), *methods]
+    assert len(functions) > 200 and all(map(inspect.getdoc, [*everything, *methods]))
+    for function in functions:
+        text = inspect.getdoc(function)
+        names = set(inspect.signature(function).parameters) - {"self"}
+        assert all(f"{name}: " in text for name in names), function.__qualname__
+
+
+@pytest.mark.parametrize(
+    "thing",
+    [
+        thing
+        for thing in public(*PURE)
+        if (inspect.isfunction(thing) or ">>>" in thing.__doc__) and thing.__name__ not in STATEFUL
+    ],
+    ids=lambda thing: thing.__name__,
+)
+def test_the_example_prints_what_it_shows(thing):
+    run_example(thing)
+
+
+def run_stateful_examples():
+    for thing in public(*PURE):
+        if thing.__name__ in STATEFUL:
+            run_example(thing)
+
+
+def test_the_examples_that_start_a_job():
+    launch(1, run_stateful_examples)
+
+
+def run_compat_examples():
+    """They show what rank 0 prints."""
+    dist.init_process_group("gloo", timeout=60)
+    for thing in filter(inspect.isfunction, public(dist)):
+        if thing.__module__.endswith(("collectives", "pickled", "point_to_point", "subgroups")):
+            run_example(thing, compare=dist.is_master())
+
+
+def test_the_examples_of_the_eager_collectives():
+    launch(2, run_compat_examples)

@@ -34,6 +34,15 @@ def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups =
 
     Returns:
         The root's `x`: bit for bit, unless it is being differentiated.
+
+    Raises:
+        ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
+            equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.broadcast(x, "i", root=2)
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
+        [3, 3, 3]
     """
     group = find_axis_group(axis_name, groups)
     root = check_rank("root", root, group.size)
@@ -68,6 +77,15 @@ def all_gather(
 
     Returns:
         The ranks' leaves, stacked or joined.
+
+    Raises:
+        ValueError: `axis` is out of range; or `axis_name` is not bound, or `groups` is no partition
+            into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.all_gather(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2])).tolist()
+        [[1, 2], [1, 2]]
     """
     group = find_axis_group(axis_name, groups)
     if to not in ("invarying", "varying"):
@@ -99,6 +117,15 @@ def gather(
 
     Returns:
         The result of `all_gather` on `root`, and zeros of that shape on every other rank.
+
+    Raises:
+        ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
+            equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.gather(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2])).tolist()
+        [[1, 2], [0, 0]]
     """
     group = find_axis_group(axis_name, groups)
     root = check_rank("root", root, group.size)
@@ -139,6 +166,15 @@ def scatter(
 
     Returns:
         This rank's piece of each of the root's leaves.
+
+    Raises:
+        ValueError: `root` is no rank; the ranks do not divide `axis`; or `axis_name` is not bound,
+            or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.scatter(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([[1, 2], [0, 0]])).tolist()
+        [1, 2]
     """
     group = find_axis_group(axis_name, groups)
     root = check_rank("root", root, group.size)
@@ -177,6 +213,15 @@ def all_to_all(
 
     Returns:
         The pieces that were sent to this rank, stacked or joined.
+
+    Raises:
+        ValueError: The ranks do not divide `split_axis`; or `axis_name` is not bound, or `groups`
+            is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.all_to_all(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([[1, 2], [3, 4]])).tolist()
+        [[1, 3], [2, 4]]
     """
     group = find_axis_group(axis_name, groups)
 
@@ -205,6 +250,15 @@ def permute(x: PyTree, axis_name: AxisName, *, pairs: Pairs, groups: Groups = No
 
     Returns:
         What was sent to this rank, or zeros if nothing was.
+
+    Raises:
+        ValueError: A rank in `pairs` does not exist, or sends or receives twice; or `axis_name` is
+            not bound, or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.permute(x, "i", pairs=[(0, 2), (2, 0)])
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
+        [3, 0, 1]
     """
     group = find_axis_group(axis_name, groups)
     return _permute("permute", group, x, check_pairs(pairs, group.size))
@@ -224,6 +278,14 @@ def shift(
 
     Returns:
         What was sent to this rank.
+
+    Raises:
+        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.shift(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
+        [3, 1, 2]
     """
     group = find_axis_group(axis_name, groups)
     return _permute("shift", group, x, shifted(group.size, static_int("offset", offset), wrap))

@@ -30,6 +30,17 @@ def all_gather_ragged(
     Returns:
         `(values, lengths)`. Each leaf of `values` has n times the rows of `x`: those that count,
         then zeros. `lengths` holds the n ranks' lengths, as int32.
+
+    Raises:
+        ValueError: The leaves differ in their rows, or `length` exceeds them; or `axis_name` is not
+            bound, or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x, length: rsdist.all_gather_ragged(x, length, "i")
+        >>> x, length = jnp.array([[1, 9], [2, 3]]), jnp.array([1, 2])
+        >>> values, lengths = rsdist.simulate(step, "i")(x, length)
+        >>> values[0].tolist(), lengths[0].tolist()
+        ([1, 2, 3, 0], [1, 2])
     """
     group = find_axis_group(axis_name, groups)
     leaves, structure = flatten("all_gather_ragged", x)

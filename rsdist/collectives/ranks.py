@@ -25,6 +25,14 @@ def rank(axis_name: AxisName, *, groups: Groups = None) -> jax.Array:
 
     Returns:
         A traced int32 scalar.
+
+    Raises:
+        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.rank("i") + x
+        >>> rsdist.simulate(step, "i")(jnp.array([10, 10, 10])).tolist()
+        [10, 11, 12]
     """
     return find_axis_group(axis_name, groups).rank()
 
@@ -38,6 +46,14 @@ def size(axis_name: AxisName, *, groups: Groups = None) -> int:
 
     Returns:
         A Python int, which can be used in shapes.
+
+    Raises:
+        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.size("i") * x
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
+        [3, 6, 9]
     """
     return find_axis_group(axis_name, groups).size
 
@@ -55,6 +71,14 @@ def barrier(x: PyTree, axis_name: AxisName, *, groups: Groups = None) -> PyTree:
 
     Returns:
         `x`, bit for bit.
+
+    Raises:
+        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
+
+    Example:
+        >>> step = lambda x: rsdist.barrier(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2])).tolist()
+        [1, 2]
     """
     group = find_axis_group(axis_name, groups)
     leaves, structure = flatten("barrier", x)

@@ -40,6 +40,16 @@ def all_reduce(
 
     Returns:
         The reduction, with the structure, shapes and dtypes of `x`.
+
+    Raises:
+        ValueError: `op` is unknown; or `axis_name` is not bound, or `groups` is no partition into
+            equal parts.
+        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
+
+    Example:
+        >>> step = lambda x: rsdist.all_reduce(x, "i", op="mean")
+        >>> rsdist.simulate(step, "i")(jnp.array([1.0, 2.0, 6.0])).tolist()
+        [3.0, 3.0, 3.0]
     """
     group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("all_reduce", x, op, accumulate)
@@ -75,6 +85,16 @@ def reduce(
 
     Returns:
         The reduction on `root`, and its own `x` on every other rank.
+
+    Raises:
+        ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
+            equal parts.
+        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
+
+    Example:
+        >>> step = lambda x: rsdist.reduce(x, "i", root=1)
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
+        [1, 6, 3]
     """
     group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("reduce", x, op, accumulate)
@@ -111,6 +131,16 @@ def reduce_scatter(
 
     Returns:
         This rank's piece of each reduced leaf.
+
+    Raises:
+        ValueError: The ranks do not divide `axis`; or `axis_name` is not bound, or `groups` is no
+            partition into equal parts.
+        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
+
+    Example:
+        >>> step = lambda x: rsdist.reduce_scatter(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([[1, 2], [10, 20]])).tolist()
+        [11, 22]
     """
     group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("reduce_scatter", x, op, accumulate)
@@ -147,6 +177,16 @@ def scan(
 
     Returns:
         The running reduction, with the structure, shapes and dtypes of `x`.
+
+    Raises:
+        ValueError: `op` is unknown; or `axis_name` is not bound, or `groups` is no partition into
+            equal parts.
+        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
+
+    Example:
+        >>> step = lambda x: rsdist.scan(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
+        [1, 3, 6]
     """
     group = find_axis_group(axis_name, groups)
     leaves, structure, arithmetic_for = _operands("scan", x, op, accumulate)

@@ -21,7 +21,34 @@ Group = ProcessGroup | None
 def all_reduce(
     tensor: Any, op: Any = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Any:
-    """The reduction of every rank's `tensor`, with the same bits on all."""
+    """Reduces `tensor` over all ranks, and gives every rank the result.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        tensor: An array, or a pytree of arrays.
+        op: A `ReduceOp`, or its name.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        The reduction, with the same bits on all ranks.
+
+    Raises:
+        TypeError: `op` cannot reduce the dtype.
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> x = jnp.array([dist.get_rank() + 1.0])
+        >>> x = dist.all_reduce(x)
+        >>> x.tolist()
+        [3.0]
+    """
     comm = communicator(group, "all_reduce")
     return comm and reducing.all_reduce(comm, tensor, op, async_op)
 
@@ -34,7 +61,33 @@ def reduce(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Any:
-    """The reduction on `dst`, and `tensor` unchanged elsewhere."""
+    """Reduces `tensor` over all ranks, and gives `dst` the result.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        tensor: An array, or a pytree of arrays.
+        dst: The global rank that receives.
+        op: A `ReduceOp`, or its name.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+        group_dst: Instead of `dst`, that rank's number within the group.
+
+    Returns:
+        The reduction on `dst`, and `tensor` unchanged elsewhere.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.reduce(jnp.array([dist.get_rank() + 1]), dst=0, op="max").tolist()
+        [2]
+    """
     comm = communicator(group, "reduce")
     return comm and reducing.reduce(
         comm, tensor, member(group, "dst", dst, group_dst), op, async_op
@@ -48,7 +101,32 @@ def reduce_scatter(
     group: Group = None,
     async_op: bool = False,
 ) -> Any:
-    """Reduces entry r of all ranks' lists onto rank r. The entries may differ in shape."""
+    """Reduces entry r of all ranks' lists, and gives rank r the result.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        output: Arrays to write the result to, or None.
+        input_list: An entry for each rank. Entry r has one shape on all ranks.
+        op: A `ReduceOp`, or its name.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        The reduction of this rank's entry.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.reduce_scatter(None, [jnp.array([1, 2]), jnp.array([5])]).tolist()
+        [2, 4]
+    """
     comm = communicator(group, "reduce_scatter")
     return comm and reducing.reduce_scatter(comm, output, input_list, op, async_op)
 
@@ -56,7 +134,33 @@ def reduce_scatter(
 def reduce_scatter_single(
     output: Any, input: Any, op: Any = ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> Any:
-    """Reduces `input` over the ranks, splits that along its first axis, and gives rank r part r."""
+    """Reduces `input` over the ranks, splits that along its first axis, and gives rank r part r.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        output: Arrays to write the result to, or None.
+        input: An array, or a pytree of arrays.
+        op: A `ReduceOp`, or its name.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        This rank's part.
+
+    Raises:
+        ValueError: The ranks do not divide `input`, or `output` does not fit.
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.reduce_scatter_single(None, jnp.array([1, 2, 3, 4])).tolist()
+        [2, 4]
+    """
     comm = communicator(group, "reduce_scatter_single")
     return comm and reducing.reduce_scatter_single(comm, output, input, op, async_op)
 
@@ -68,7 +172,32 @@ def broadcast(
     async_op: bool = False,
     group_src: int | None = None,
 ) -> Any:
-    """The `tensor` of rank `src`, bit for bit."""
+    """Gives every rank the `tensor` of rank `src`.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        tensor: An array or a pytree of arrays, of one dtype and shape on all ranks.
+        src: The global rank that sends.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+        group_src: Instead of `src`, that rank's number within the group.
+
+    Returns:
+        The sender's `tensor`, bit for bit.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.broadcast(jnp.array([10 * dist.get_rank()]), src=1).tolist()
+        [10]
+    """
     comm = communicator(group, "broadcast")
     return comm and fixed_size.broadcast(
         comm, tensor, member(group, "src", src, group_src), async_op
@@ -76,7 +205,30 @@ def broadcast(
 
 
 def broadcast_coalesced(group: Group, tensors: Any, buffer_size: int) -> Any:
-    """The `tensors` of the group's rank 0, sent in buckets of `buffer_size` bytes."""
+    """Gives every rank the `tensors` of the group's rank 0, joined into few messages.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        group: The ranks that take part; None for all.
+        tensors: A list or pytree of arrays.
+        buffer_size: The most bytes to join into one message.
+
+    Returns:
+        Rank 0's `tensors`.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.broadcast_coalesced(None, [dist.get_rank(), 2.5], 2**20)
+        [0, 2.5]
+    """
     if buffer_size < 1:
         raise ValueError(f"buffer_size must be a positive number of bytes, not {buffer_size}.")
     comm = communicator(group, "broadcast_coalesced")
@@ -84,7 +236,28 @@ def broadcast_coalesced(group: Group, tensors: Any, buffer_size: int) -> Any:
 
 
 def all_gather(tensor_list: Any, tensor: Any, group: Group = None, async_op: bool = False) -> Any:
-    """A list of every rank's `tensor`. Their shapes may differ."""
+    """Gives every rank the `tensor` of all ranks. Their shapes may differ.
+
+    Args:
+        tensor_list: A list with an entry for each rank, which is filled; or None.
+        tensor: An array, or a pytree of arrays.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        A list in rank order. It is `tensor_list`, if that was given.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> [x.tolist() for x in dist.all_gather(None, jnp.arange(dist.get_rank() + 1))]
+        [[0], [0, 1]]
+    """
     comm = communicator(group, "all_gather")
     return comm and variable_size.all_gather(comm, tensor_list, tensor, async_op)
 
@@ -92,7 +265,31 @@ def all_gather(tensor_list: Any, tensor: Any, group: Group = None, async_op: boo
 def all_gather_single(
     output_tensor: Any, input_tensor: Any, group: Group = None, async_op: bool = False
 ) -> Any:
-    """Every rank's `input_tensor`, joined along the first axis or in the shape of the output."""
+    """Concatenates all ranks' `input_tensor` along the first axis, on every rank.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        output_tensor: Arrays to write the result to, of any shape with enough elements; or None.
+        input_tensor: An array, or a pytree of arrays.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        The concatenation, in the shape of `output_tensor` if that was given.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.all_gather_single(None, jnp.array([dist.get_rank(), 5])).tolist()
+        [0, 5, 1, 5]
+    """
     comm = communicator(group, "all_gather_single")
     return comm and fixed_size.all_gather_single(comm, output_tensor, input_tensor, async_op)
 
@@ -105,7 +302,30 @@ def gather(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Any:
-    """A list of every rank's `tensor` on `dst` (by default 0), and None elsewhere."""
+    """Gives `dst` the `tensor` of all ranks. Their shapes may differ.
+
+    Args:
+        tensor: An array, or a pytree of arrays.
+        gather_list: On `dst`, a list with an entry for each rank, which is filled; or None.
+        dst: The global rank that receives. The default is 0.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+        group_dst: Instead of `dst`, that rank's number within the group.
+
+    Returns:
+        On `dst` a list in rank order, and None elsewhere.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.gather(10 * dist.get_rank(), dst=0)
+        [0, 10]
+    """
     comm = communicator(group, "gather")
     return comm and variable_size.gather(
         comm, tensor, gather_list, member(group, "dst", dst, group_dst, fallback=0), async_op
@@ -120,7 +340,33 @@ def scatter(
     async_op: bool = False,
     group_src: int | None = None,
 ) -> Any:
-    """Sends entry r of the list of `src` (by default 0) to rank r, and returns this rank's."""
+    """Sends entry r of the list of `src` to rank r.
+
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        tensor: Arrays to write this rank's entry to, or None.
+        scatter_list: On `src`, an entry for each rank.
+        src: The global rank that sends. The default is 0.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+        group_src: Instead of `src`, that rank's number within the group.
+
+    Returns:
+        This rank's entry.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.scatter(None, [jnp.array([1]), jnp.array([2])], src=1).tolist()
+        [1]
+    """
     comm = communicator(group, "scatter")
     return comm and variable_size.scatter(
         comm, tensor, scatter_list, member(group, "src", src, group_src, fallback=0), async_op
@@ -130,7 +376,28 @@ def scatter(
 def all_to_all(
     output_tensor_list: Any, input_tensor_list: Any, group: Group = None, async_op: bool = False
 ) -> Any:
-    """Sends entry r to rank r, and returns the list of entries received. Shapes may differ."""
+    """Sends entry r of every rank's list to rank r. The shapes may differ.
+
+    Args:
+        output_tensor_list: A list with an entry for each rank, which is filled; or None.
+        input_tensor_list: An entry for each rank.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        The entries received, in rank order. It is `output_tensor_list`, if that was given.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.all_to_all(None, [10 * dist.get_rank(), 10 * dist.get_rank() + 1])
+        [0, 10]
+    """
     comm = communicator(group, "all_to_all")
     return comm and variable_size.all_to_all(comm, output_tensor_list, input_tensor_list, async_op)
 
@@ -145,7 +412,32 @@ def all_to_all_single(
 ) -> Any:
     """Splits `input` along its first axis, sends part r to rank r, and joins the parts received.
 
-    Without split sizes, the rows divide evenly.
+    Keep what the call returns: a JAX array cannot be changed in place. NumPy arrays and torch
+    tensors are also updated in place.
+
+    Args:
+        output: Arrays to write the result to, or None.
+        input: An array, or a pytree of arrays.
+        output_split_sizes: How many rows come from each rank. Without it and `output`, any number
+            may.
+        input_split_sizes: How many rows go to each rank. The default is equally many.
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+    Returns:
+        The parts received, concatenated in rank order.
+
+    Raises:
+        ValueError: The split sizes do not add up to the rows.
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.all_to_all_single(None, jnp.array([1, 2]) + 10 * dist.get_rank()).tolist()
+        [1, 11]
     """
     comm = communicator(group, "all_to_all_single")
     return comm and fixed_size.all_to_all_single(
@@ -159,7 +451,27 @@ def barrier(
     device_ids: Any = None,
     timeout: float | timedelta | None = None,
 ) -> Any:
-    """Waits for all ranks. It runs on no device, so `device_ids` changes nothing."""
+    """Waits until all ranks have called it.
+
+    Args:
+        group: The ranks that take part. The default is all.
+        async_op: Whether to return a `Work` at once.
+        device_ids: Changes nothing: a barrier runs on no device.
+        timeout: Seconds or a `timedelta`. The default is the group's.
+
+    Returns:
+        None, or with `async_op` a `Work`.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.barrier(timeout=60)
+    """
     comm = communicator(group, "barrier")
     return comm and fixed_size.barrier(
         comm, async_op, None if timeout is None else as_seconds(timeout)
@@ -169,7 +481,23 @@ def barrier(
 def monitored_barrier(
     group: Group = None, timeout: float | timedelta | None = None, wait_all_ranks: bool = False
 ) -> None:
-    """`barrier`. Its error names every missing rank, whatever `wait_all_ranks` says."""
+    """`barrier`, by the name under which torch's says who is missing. Here both do.
+
+    Args:
+        group: The ranks that take part. The default is all.
+        timeout: Seconds or a `timedelta`. The default is the group's.
+        wait_all_ranks: Changes nothing: an error names every missing rank.
+
+    Raises:
+        MismatchError: The ranks' calls differ. Nothing was changed.
+        PeerLostError: A rank died or left.
+        DistTimeoutError: A rank did not come in time.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> dist.monitored_barrier(timeout=60)
+    """
     barrier(group, timeout=timeout)
 
 

@@ -39,7 +39,16 @@ class DistributedBackend:
         self._owned: Group | None = None
 
     def init_process_group(self, config: DistributedConfig) -> None:
-        """Connects the ranks that `config` describes."""
+        """Connects the ranks that `config` describes.
+
+        Args:
+            config: The ranks, where they meet, and the backend.
+
+        Raises:
+            BackendUnavailableError: The backend cannot run here. It says what to do.
+            DistTimeoutError: Some ranks did not come. It names them.
+            ValueError: It has a group already, or `config` names another backend.
+        """
         if self.is_initialized():
             raise ValueError(
                 "This backend has a group already. Call destroy_process_group() first."
@@ -69,20 +78,67 @@ class DistributedBackend:
         return self._owned is not None and not self._owned.closed
 
     def barrier(self) -> None:
-        """Waits for all ranks."""
+        """Waits for all ranks.
+
+        Raises:
+            NotInitializedError: It has no group.
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         fixed_size.barrier(self._comm("barrier"), async_op=False)
 
     def all_reduce(self, tensor: Any) -> Any:
-        """The sum over all ranks."""
+        """Adds `tensor` up over all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+
+        Returns:
+            The sum, as new arrays.
+
+        Raises:
+            NotInitializedError: It has no group.
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         comm, copy = self._comm("all_reduce"), copy_tree(tensor, "all_reduce: tensor")
         return reducing.all_reduce(comm, copy, "sum", async_op=False)
 
     def all_gather(self, tensor: Any) -> list[Any]:
-        """Every rank's `tensor`."""
+        """Gives every rank the `tensor` of all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+
+        Returns:
+            A list in rank order.
+
+        Raises:
+            NotInitializedError: It has no group.
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.all_gather(self._comm("all_gather"), None, tensor, async_op=False)
 
     def broadcast(self, tensor: Any, src: int) -> Any:
-        """The `tensor` of rank `src`."""
+        """Gives every rank the `tensor` of rank `src`.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            src: The rank within the group that sends.
+
+        Returns:
+            That `tensor`, as new arrays.
+
+        Raises:
+            NotInitializedError: It has no group.
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         comm, copy = self._comm("broadcast"), copy_tree(tensor, "broadcast: tensor")
         return fixed_size.broadcast(comm, copy, src, async_op=False)
 

@@ -32,27 +32,105 @@ class _GroupBackend:
         self._group.require(self._config)
 
     def all_reduce(self, tensor: Any, op: Any = ReduceOp.SUM) -> Any:
-        """The reduction over all ranks."""
+        """Reduces `tensor` over all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            op: A `ReduceOp`, or its name.
+
+        Returns:
+            The reduction. Keep it: a JAX array cannot be changed in place.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return reducing.all_reduce(self._comm, tensor, op, async_op=False)
 
     def reduce(self, tensor: Any, root: int = 0, op: Any = ReduceOp.SUM) -> Any:
-        """The reduction on `root`, and `tensor` unchanged elsewhere."""
+        """Reduces `tensor` over all ranks, for `root`.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            root: A rank within the group.
+            op: A `ReduceOp`, or its name.
+
+        Returns:
+            The reduction on `root`, and `tensor` unchanged elsewhere.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return reducing.reduce(self._comm, tensor, root, op, async_op=False)
 
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
-        """The root's `tensor`."""
+        """Gives every rank the `tensor` of `root`.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            root: A rank within the group.
+
+        Returns:
+            That `tensor`.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return fixed_size.broadcast(self._comm, tensor, root, async_op=False)
 
     def all_gather(self, tensor: Any) -> list[Any]:
-        """Every rank's `tensor`."""
+        """Gives every rank the `tensor` of all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+
+        Returns:
+            A list in rank order.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.all_gather(self._comm, None, tensor, async_op=False)
 
     def gather(self, tensor: Any, root: int = 0) -> list[Any]:
-        """Every rank's `tensor` on `root`, and an empty list elsewhere."""
+        """Gives `root` the `tensor` of all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            root: A rank within the group.
+
+        Returns:
+            On `root` a list in rank order, and an empty list elsewhere.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.gather(self._comm, tensor, None, root, async_op=False) or []
 
     def scatter(self, tensors: Any, root: int = 0) -> Any:
-        """This rank's entry of the root's list. The other ranks' lists do not matter."""
+        """Sends entry r of the root's list to rank r.
+
+        Args:
+            tensors: On `root`, an entry for each rank. Elsewhere it is not looked at.
+            root: A rank within the group.
+
+        Returns:
+            This rank's entry.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         if root == self.process_group.rank and not tensors:
             raise ValueError("scatter: the root's list is empty. Pass an array for each rank.")
         return variable_size.scatter(self._comm, None, tensors, root, async_op=False)
@@ -66,25 +144,54 @@ class _GroupBackend:
 
 
 class NCCLBackend(_GroupBackend):
-    """XLA on GPUs. Device arrays stay on the device."""
+    """XLA on GPUs. Device arrays stay on the device.
+
+    Args:
+        group: The ranks. Making the object waits for none of them; its first call does.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here.
+    """
 
     _name = Backend.NCCL
 
 
 class TCPBackend(_GroupBackend):
-    """XLA's Gloo over TCP, also on one machine."""
+    """XLA's Gloo over TCP, also on one machine.
+
+    Args:
+        group: The ranks. Making the object waits for none of them; its first call does.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here.
+    """
 
     _name = Backend.TCP
 
 
 class MPIBackend(_GroupBackend):
-    """mpi4py, under `mpiexec`."""
+    """mpi4py, under `mpiexec`.
+
+    Args:
+        group: The ranks. Making the object waits for none of them; its first call does.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here.
+    """
 
     _name = Backend.MPI
 
 
 class GlooBackend(_GroupBackend):
-    """Shared memory on one machine and XLA's Gloo between machines, unless `transport` says."""
+    """Shared memory on one machine and XLA's Gloo between machines, unless `transport` says.
+
+    Args:
+        group: The ranks. Making the object waits for none of them; its first call does.
+        transport: A `GlooTransport`, or its name.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here.
+    """
 
     _name = Backend.GLOO
 
@@ -99,6 +206,16 @@ class BackendFactory:
 
     @staticmethod
     def create_backend(process_group: ProcessGroup) -> _GroupBackend:
-        """The backend object of a group. It waits for no peer."""
+        """Makes the backend object of a group, without waiting for its other ranks.
+
+        Args:
+            process_group: The group.
+
+        Returns:
+            A `GlooBackend`, `TCPBackend`, `NCCLBackend` or `MPIBackend`.
+
+        Raises:
+            BackendUnavailableError: The backend cannot run here.
+        """
         classes = {Backend.NCCL: NCCLBackend, Backend.TCP: TCPBackend, Backend.MPI: MPIBackend}
         return classes.get(process_group.backend, GlooBackend)(process_group)

@@ -46,6 +46,9 @@ class ProcessGroup:
         backend: The default is `nccl` where JAX has a GPU, else `gloo`.
         master_addr: The host of rank 0. The default is the launcher's, else localhost.
         master_port: The port at which the ranks meet. The default is the launcher's, else 29500.
+
+    Raises:
+        ValueError: The rank, the size, the port or the backend is not valid.
     """
 
     def __init__(
@@ -70,51 +73,183 @@ class ProcessGroup:
         return self.world_size
 
     def all_reduce(self, tensor: Any, op: Any = ReduceOp.SUM, async_op: bool = False) -> Any:
-        """The reduction over all ranks."""
+        """Reduces `tensor` over all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            op: A `ReduceOp`, or its name.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            The reduction. Keep it: a JAX array cannot be changed in place.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return reducing.all_reduce(self._comm, tensor, op, async_op)
 
     def reduce(self, tensor: Any, dst: int, op: Any = ReduceOp.SUM, async_op: bool = False) -> Any:
-        """The reduction on `dst`, and `tensor` unchanged elsewhere."""
+        """Reduces `tensor` over all ranks, for `dst`.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            dst: The rank within the group that receives.
+            op: A `ReduceOp`, or its name.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            The reduction on `dst`, and `tensor` unchanged elsewhere.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return reducing.reduce(self._comm, tensor, dst, op, async_op)
 
     def reduce_scatter(
         self, output: Any, input_list: Any, op: Any = ReduceOp.SUM, async_op: bool = False
     ) -> Any:
-        """Reduces entry r of all ranks' lists onto rank r."""
+        """Reduces entry r of all ranks' lists onto rank r.
+
+        Args:
+            output: Arrays to write the result to, or None.
+            input_list: An entry for each rank. Entry r has one shape on all ranks.
+            op: A `ReduceOp`, or its name.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            The reduction of this rank's entry.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return reducing.reduce_scatter(self._comm, output, input_list, op, async_op)
 
     def reduce_scatter_single(
         self, output: Any, input: Any, op: Any = ReduceOp.SUM, async_op: bool = False
     ) -> Any:
-        """Reduces `input`, splits that along its first axis, and gives rank r part r."""
+        """Reduces `input`, splits that along its first axis, and gives rank r part r.
+
+        Args:
+            output: Arrays to write the result to, or None.
+            input: An array, or a pytree of arrays.
+            op: A `ReduceOp`, or its name.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            This rank's part.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return reducing.reduce_scatter_single(self._comm, output, input, op, async_op)
 
     def all_gather(self, tensor_list: Any, tensor: Any, async_op: bool = False) -> Any:
-        """A list of every rank's `tensor`."""
+        """Gives every rank the `tensor` of all ranks.
+
+        Args:
+            tensor_list: A list with an entry for each rank, which is filled; or None.
+            tensor: An array, or a pytree of arrays.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            A list in rank order.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.all_gather(self._comm, tensor_list, tensor, async_op)
 
     def all_gather_single(
         self, output_tensor: Any, input_tensor: Any, async_op: bool = False
     ) -> Any:
-        """Concatenates all ranks' `input_tensor` along the first axis."""
+        """Concatenates all ranks' `input_tensor` along the first axis.
+
+        Args:
+            output_tensor: Arrays to write the result to, of any shape with enough elements; or
+                None.
+            input_tensor: An array, or a pytree of arrays.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            The concatenation.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return fixed_size.all_gather_single(self._comm, output_tensor, input_tensor, async_op)
 
     def gather(
         self, tensor: Any, gather_list: Any = None, dst: int = 0, async_op: bool = False
     ) -> Any:
-        """A list of every rank's `tensor` on `dst`, and None elsewhere."""
+        """Gives `dst` the `tensor` of all ranks.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            gather_list: On `dst`, a list with an entry for each rank, which is filled; or None.
+            dst: The rank within the group that receives.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            On `dst` a list in rank order, and None elsewhere.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.gather(self._comm, tensor, gather_list, dst, async_op)
 
     def scatter(
         self, tensor: Any, scatter_list: Any = None, src: int = 0, async_op: bool = False
     ) -> Any:
-        """Sends entry r of the list of `src` to rank r, and returns this rank's."""
+        """Sends entry r of the list of `src` to rank r.
+
+        Args:
+            tensor: Arrays to write to, or None.
+            scatter_list: On `src`, an entry for each rank.
+            src: The rank within the group that sends.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            This rank's entry.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.scatter(self._comm, tensor, scatter_list, src, async_op)
 
     def all_to_all(
         self, output_tensor_list: Any, input_tensor_list: Any, async_op: bool = False
     ) -> Any:
-        """Sends entry r to rank r, and returns the list of entries received."""
+        """Sends entry r of every rank's list to rank r.
+
+        Args:
+            output_tensor_list: A list with an entry for each rank, which is filled; or None.
+            input_tensor_list: An entry for each rank.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            The entries received, in rank order.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return variable_size.all_to_all(self._comm, output_tensor_list, input_tensor_list, async_op)
 
     def all_to_all_single(
@@ -125,7 +260,24 @@ class ProcessGroup:
         input_split_sizes: Any = None,
         async_op: bool = False,
     ) -> Any:
-        """Splits `input` along its first axis, sends part r to rank r, and joins what arrives."""
+        """Splits `input` along its first axis, sends part r to rank r, and joins what arrives.
+
+        Args:
+            output: Arrays to write the result to, or None.
+            input: An array, or a pytree of arrays.
+            output_split_sizes: How many rows come from each rank. Without it and `output`, any
+                number may.
+            input_split_sizes: How many rows go to each rank. The default is equally many.
+            async_op: Whether to return a `Work` at once. Its `result()` is then the result.
+
+        Returns:
+            The parts received, concatenated in rank order.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         return fixed_size.all_to_all_single(
             self._comm, output, input, output_split_sizes, input_split_sizes, async_op
         )
@@ -134,19 +286,73 @@ class ProcessGroup:
     reduce_scatter_tensor = reduce_scatter_single
 
     def send(self, tensor: Any, dst: int, tag: int = 0) -> Any:
-        """Sends, and waits until `dst` has received."""
+        """Sends, and waits until `dst` has received.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            dst: The rank within the group that receives.
+            tag: A send matches only a receive with the same tag.
+
+        Returns:
+            `tensor`.
+
+        Raises:
+            MismatchError: The send and the receive differ in dtype or shape.
+            PeerLostError: The other rank died or left.
+            DistTimeoutError: The matching call did not come in time.
+        """
         return messages.send(self._comm, tensor, dst, tag, async_op=False)
 
     def recv(self, tensor: Any, src: int | None = None, tag: int = 0) -> Any:
-        """Waits for a message with this tag from `src`, or from any rank, and returns it."""
+        """Waits for a message with this tag.
+
+        Args:
+            tensor: Arrays of the sender's dtype and shape to write to, or None.
+            src: The rank within the group that sends. The default is any.
+            tag: A send matches only a receive with the same tag.
+
+        Returns:
+            The arrays received.
+
+        Raises:
+            MismatchError: The send and the receive differ in dtype or shape.
+            PeerLostError: The other rank died or left.
+            DistTimeoutError: The matching call did not come in time.
+        """
         return messages.recv(self._comm, tensor, src, tag, async_op=False)
 
     def isend(self, tensor: Any, dst: int, tag: int = 0) -> Work:
-        """Starts a `send`."""
+        """Starts a `send`.
+
+        Args:
+            tensor: An array, or a pytree of arrays.
+            dst: The rank within the group that receives.
+            tag: A send matches only a receive with the same tag.
+
+        Returns:
+            A `Work`.
+
+        Raises:
+            ValueError: The other rank is not in the group. `wait` raises the errors of the
+                transfer.
+        """
         return messages.send(self._comm, tensor, dst, tag, async_op=True)
 
     def irecv(self, tensor: Any, src: int | None = None, tag: int = 0) -> Work:
-        """Starts a `recv`."""
+        """Starts a `recv`.
+
+        Args:
+            tensor: Arrays of the sender's dtype and shape to write to, or None.
+            src: The rank within the group that sends. The default is any.
+            tag: A send matches only a receive with the same tag.
+
+        Returns:
+            A `Work`, whose `result()` is the arrays.
+
+        Raises:
+            ValueError: The other rank is not in the group. `wait` raises the errors of the
+                transfer.
+        """
         return messages.recv(self._comm, tensor, src, tag, async_op=True)
 
     def allreduce(self, tensor: Any, op: Any = ReduceOp.SUM) -> Work:
@@ -155,6 +361,9 @@ class ProcessGroup:
         Args:
             tensor: An array, or a list of arrays of one dtype and shape.
             op: A reduction, or `AllreduceOptions`.
+
+        Returns:
+            A running `Work`, whose `wait` raises the errors of `all_reduce`.
         """
         op = op.reduceOp if isinstance(op, AllreduceOptions) else op
         if isinstance(tensor, list):
@@ -170,6 +379,14 @@ class ProcessGroup:
             tensor: An array, or a list of arrays of one dtype and shape.
             src: The root, or `BroadcastOptions`. The default is rank 0.
             root: Another name for `src`.
+
+        Returns:
+            The `Work`, whose `result()` is the root's `tensor`.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
         """
         if src is not None and root is not None:
             raise TypeError("broadcast takes src or root, not both.")
@@ -183,7 +400,13 @@ class ProcessGroup:
         return work
 
     def barrier(self) -> Work:
-        """Waits for all ranks, and returns a finished `Work`."""
+        """Waits for all ranks, and returns a finished `Work`.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         work = fixed_size.barrier(self._comm, async_op=True)
         work.wait()
         return work
@@ -191,7 +414,17 @@ class ProcessGroup:
     def monitored_barrier(
         self, timeout: float | timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Waits for all ranks. An error names each late one, whatever `wait_all_ranks` says."""
+        """Waits for all ranks.
+
+        Args:
+            timeout: Seconds or a `timedelta`. The default is the group's.
+            wait_all_ranks: Changes nothing: an error names every missing rank.
+
+        Raises:
+            MismatchError: The ranks' calls differ. Nothing was changed.
+            PeerLostError: A rank died or left.
+            DistTimeoutError: A rank did not come in time.
+        """
         fixed_size.barrier(self._comm, False, None if timeout is None else as_seconds(timeout))
 
     def name(self) -> str:
@@ -199,7 +432,14 @@ class ProcessGroup:
         return self.backend.value
 
     def set_timeout(self, timeout: float | timedelta) -> None:
-        """Sets how long this rank's later calls wait for the others."""
+        """Sets how long this rank's later calls wait for the others.
+
+        Args:
+            timeout: Seconds or a `timedelta`.
+
+        Raises:
+            ValueError: It is not above zero.
+        """
         self.__rsdist_group__.set_timeout(as_seconds(timeout))
 
     def get_group_store(self) -> Store:

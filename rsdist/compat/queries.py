@@ -11,14 +11,34 @@ from rsdist.engine import Backend, Group, checked_rank, default, group_of
 
 
 def get_rank(group: Any = None) -> int:
-    """This process's rank in the group, or -1 outside it. Before init: the launcher's, else 0."""
+    """This process's rank.
+
+    Args:
+        group: The default is the group of all ranks.
+
+    Returns:
+        Its number in the group, or -1 outside it. Before init: the launcher's, else 0.
+
+    Raises:
+        ValueError: Before init, if the launcher's variables are malformed.
+    """
     if group is None:
         return identities.current().rank
     return -1 if group == default.NON_MEMBER else member_of(group, "get_rank").rank
 
 
 def get_world_size(group: Any = None) -> int:
-    """How many ranks the group has, or -1 outside it. Before init: the launcher's, else 1."""
+    """The number of ranks.
+
+    Args:
+        group: The default is the group of all ranks.
+
+    Returns:
+        The group's, or -1 outside it. Before init: the launcher's, else 1.
+
+    Raises:
+        ValueError: Before init, if the launcher's variables are malformed.
+    """
     if group is None:
         return identities.current().world_size
     return -1 if group == default.NON_MEMBER else group.size()
@@ -30,7 +50,14 @@ def get_local_rank() -> int:
 
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:
-    """`get_local_rank`, by torch's name. Where that is unknown, `fallback_rank` or else 0."""
+    """`get_local_rank`, by torch's name.
+
+    Args:
+        fallback_rank: The result where no launcher says. The default is 0.
+
+    Returns:
+        This process's number on its machine.
+    """
     known = identities.current().local_rank
     return fallback_rank or 0 if known is None else known
 
@@ -51,12 +78,33 @@ def is_initialized() -> bool:
 
 
 def get_backend(group: ProcessGroup | None = None) -> Backend:
-    """The group's backend, which equals its name in lower case."""
+    """The backend of a group.
+
+    Args:
+        group: The default is the group of all ranks.
+
+    Returns:
+        A `Backend`, which equals its name in lower case.
+
+    Raises:
+        ValueError: This rank is not in the group.
+        NotInitializedError: There is no default group.
+    """
     return Backend(member_of(group, "get_backend").config.label)
 
 
 def get_default_backend_for_device(device: Any) -> Backend:
-    """`nccl` for a GPU and `gloo` for a CPU, given as a string or as torch's or JAX's device."""
+    """The backend for a kind of device.
+
+    Args:
+        device: A string such as "cuda:0", or torch's or JAX's device.
+
+    Returns:
+        `nccl` for a GPU and `gloo` for a CPU.
+
+    Raises:
+        ValueError: It is neither.
+    """
     kind = getattr(device, "platform", None) or str(device).strip().lower().partition(":")[0]
     if kind not in ("cpu", "cuda", "gpu"):
         raise ValueError(f"rsdist has no backend for the device {device!r}, only for cpu and cuda.")
@@ -64,18 +112,51 @@ def get_default_backend_for_device(device: Any) -> Backend:
 
 
 def get_process_group_ranks(group: ProcessGroup | None) -> list[int]:
-    """The global rank of each member."""
+    """The members of a group.
+
+    Args:
+        group: A group, or None for all ranks.
+
+    Returns:
+        The global rank of each, in the group's order.
+
+    Raises:
+        ValueError: This rank is not in the group.
+        NotInitializedError: There is no default group.
+    """
     return list(member_of(group, "get_process_group_ranks").ranks)
 
 
 def get_global_rank(group: ProcessGroup | None, group_rank: int) -> int:
-    """The global rank of a member."""
+    """Translates a rank within a group.
+
+    Args:
+        group: A group, or None for all ranks.
+        group_rank: A member's number within the group.
+
+    Returns:
+        Its global rank.
+
+    Raises:
+        ValueError: The group has no such rank.
+    """
     ranks = get_process_group_ranks(group)
     return ranks[checked_rank(len(ranks), group_rank, "group_rank")]
 
 
 def get_group_rank(group: ProcessGroup | None, global_rank: int) -> int:
-    """A global rank's number within the group."""
+    """Translates a global rank.
+
+    Args:
+        group: A group, or None for all ranks.
+        global_rank: A member's global rank.
+
+    Returns:
+        Its number within the group.
+
+    Raises:
+        ValueError: That rank is not in the group.
+    """
     ranks = get_process_group_ranks(group)
     if global_rank not in ranks:
         raise ValueError(f"Rank {global_rank} is not in the group, whose global ranks are {ranks}.")
@@ -108,7 +189,14 @@ def is_mpi_available() -> bool:
 
 
 def is_backend_available(backend: str) -> bool:
-    """Whether rsdist has a backend of that name, and it can run here."""
+    """Whether a backend can run here.
+
+    Args:
+        backend: Its name, in any letter case.
+
+    Returns:
+        False also for a name that rsdist does not have.
+    """
     try:
         name = Backend(backend)
     except ValueError:

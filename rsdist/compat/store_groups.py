@@ -20,6 +20,10 @@ class ProcessGroupGloo(ProcessGroup):
         rank: This process's place in the group.
         size: How many ranks it has.
         options: A `ProcessGroupGloo.Options`, or just the timeout.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here. It says what to do.
+        DistTimeoutError: Some ranks did not come. It names them.
     """
 
     Options = engine.options.Options
@@ -41,6 +45,10 @@ class ProcessGroupNCCL(ProcessGroup):
         store: Where the ranks meet: one of rsdist's stores, or of torch's.
         rank: This process's place in the group.
         size: How many ranks it has.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here. It says what to do.
+        DistTimeoutError: Some ranks did not come. It names them.
     """
 
     def __init__(self, store: Any, rank: int, size: int) -> None:

@@ -18,7 +18,30 @@ def new_subgroups(
     pg_options: options.Options | None = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    """Divides a group into groups of consecutive ranks."""
+    """Divides a group into groups of consecutive ranks.
+
+    Args:
+        group_size: The ranks in each. The default is the number on this machine.
+        group: The group to divide. The default is all ranks.
+        timeout: The default is the world's.
+        backend: The default is the world's.
+        pg_options: A `ProcessGroupGloo.Options`.
+        group_desc: Kept as each group's `group_desc`.
+
+    Returns:
+        `(own, all)`: this rank's group or None, and a list in which the other groups are
+        `GroupMember.NON_GROUP_MEMBER`.
+
+    Raises:
+        ValueError: `group_size` does not divide the ranks.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> own, _ = dist.new_subgroups(1)
+        >>> dist.get_process_group_ranks(own)
+        [0]
+    """
     ranks = queries.get_process_group_ranks(group)
     size = identities.current().local_world_size if group_size is None else group_size
     if not size or size < 1 or len(ranks) % size:
@@ -34,7 +57,29 @@ def new_subgroups_by_enumeration(
     pg_options: options.Options | None = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    """Makes a group of each list of global ranks."""
+    """Makes a group of each list of global ranks.
+
+    Args:
+        ranks_per_subgroup_list: The lists.
+        timeout: The default is the world's.
+        backend: The default is the world's.
+        pg_options: A `ProcessGroupGloo.Options`.
+        group_desc: Kept as each group's `group_desc`.
+
+    Returns:
+        `(own, all)`: this rank's group or None, and a list in which the other groups are
+        `GroupMember.NON_GROUP_MEMBER`.
+
+    Raises:
+        ValueError: A rank is in two lists, or does not exist.
+
+    Example:
+        On rank 0 of 2:
+
+        >>> own, _ = dist.new_subgroups_by_enumeration([[1], [0]])
+        >>> own.size()
+        1
+    """
     listed = [rank for ranks in ranks_per_subgroup_list for rank in ranks]
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(

@@ -87,6 +87,12 @@ def init_process_group(
 
     Returns:
         The default group.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here. It says what to do.
+        DistTimeoutError: Some ranks did not come. It names them.
+        ValueError: There is a default group already, or an argument or a launcher's variable is
+            malformed.
     """
     if group.WORLD is not None:
         raise ValueError("The default group exists already. Call destroy_process_group() first.")
@@ -141,6 +147,10 @@ def new_group(
 
     Returns:
         The group, or `GroupMember.NON_GROUP_MEMBER` on the other ranks.
+
+    Raises:
+        ValueError: A rank does not exist, or is given twice.
+        NotInitializedError: There is no default group.
     """
     world = default.require("new_group")
     if isinstance(ranks, int):
@@ -168,6 +178,9 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
 
     Args:
         group: Any group. The default is the default group, after which init works again.
+
+    Raises:
+        NotInitializedError: There is no default group.
     """
     if group != default.NON_MEMBER:
         queries.member_of(group, "destroy_process_group").close()
@@ -179,7 +192,23 @@ def init_distributed(
     world_size: int | None = None,
     rank: int | None = None,
 ) -> ProcessGroup:
-    """`init_process_group`, with RusTorch's name and order of arguments."""
+    """`init_process_group`, with RusTorch's name and order of arguments.
+
+    Args:
+        backend: The default is `nccl` where JAX has a GPU, else `gloo`.
+        init_method: "env://" (the default), "tcp://host:port" or "file://path".
+        world_size: The default is the launcher's.
+        rank: The default is the launcher's.
+
+    Returns:
+        The default group.
+
+    Raises:
+        BackendUnavailableError: The backend cannot run here. It says what to do.
+        DistTimeoutError: Some ranks did not come. It names them.
+        ValueError: There is a default group already, or an argument or a launcher's variable is
+            malformed.
+    """
     return init_process_group(
         backend,
         init_method,

@@ -57,6 +57,14 @@ class DistributedSampler:
             visited once and the shares may differ in length.
         contiguous: Give each rank one block of the order, not every n-th entry.
         dataset_size: Another name for `dataset`.
+
+    Raises:
+        ValueError: A number is out of range, or the launcher's variables are malformed.
+        TypeError: `dataset` has no length.
+
+    Example:
+        >>> list(rsdist.DistributedSampler(5, num_replicas=2, rank=1, shuffle=False))
+        [1, 3, 0]
     """
 
     _follows_world = False
@@ -92,7 +100,11 @@ class DistributedSampler:
         self._warned = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass. A position just loaded for this epoch is kept."""
+        """Chooses the order of the next pass. A position just loaded for this epoch is kept.
+
+        Args:
+            epoch: The same number on all ranks.
+        """
         epoch = integer("epoch", epoch)
         if epoch != self.epoch or self._pass.begun:
             self._pass = _Pass()
@@ -136,6 +148,9 @@ class DistributedSampler:
             consumed: How many indices of this pass this rank has used. Defaults to the number
                 handed out, which is too many if a loader reads ahead. In a resumed pass, count
                 from where it resumed.
+
+        Returns:
+            A dict for `load_state_dict`.
         """
         consumed = self._pass.consumed if consumed is None else integer("consumed", consumed, 0)
         start = self._pass.start
@@ -152,6 +167,9 @@ class DistributedSampler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the seed, epoch and position of a saved state; the next pass goes on from there.
+
+        Args:
+            state: What `state_dict` returned, on any rank of a world of any size.
 
         Raises:
             ValueError: The state is damaged or describes another order. The sampler is unchanged.

@@ -114,7 +114,18 @@ class DistributedDataParallel:
         self._adapter.module = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the model on this rank's arguments."""
+        """Runs the model on this rank's arguments.
+
+        Args:
+            *args: Passed to the model.
+            **kwargs: Likewise.
+
+        Returns:
+            The model's result, on `output_device`.
+
+        Raises:
+            TypeError: The model is a pytree, which cannot be called.
+        """
         run = self.module if callable(self.module) else getattr(self.module, "forward", None)
         if run is None:
             raise TypeError(
@@ -125,7 +136,15 @@ class DistributedDataParallel:
         return self._placement.output(run(*args, **kwargs))
 
     def distributed_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Calling the wrapper, by RusTorch's name."""
+        """Calls the wrapper, by RusTorch's name.
+
+        Args:
+            *args: Passed to the model.
+            **kwargs: Likewise.
+
+        Returns:
+            What `forward` returns.
+        """
         return self(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +160,14 @@ class DistributedDataParallel:
         return (parameter for _, parameter in self.named_parameters())
 
     def train(self, mode: bool = True) -> Self:
-        """Puts the model in training mode, or with False in evaluation mode."""
+        """Puts the model in training mode.
+
+        Args:
+            mode: False for evaluation mode.
+
+        Returns:
+            The wrapper.
+        """
         if not isinstance(mode, bool):
             raise ValueError(f"train takes True or False, not {mode!r}.")
         self._adapter.set_mode(mode)
@@ -166,6 +192,9 @@ class DistributedDataParallel:
         Returns:
             A function of the same arguments that gives `(loss, grads)` or `((loss, aux), grads)`.
             Call it outside `jax.jit`.
+
+        Raises:
+            TypeError: The model is not JAX's.
         """
         if not isinstance(adapter := getattr(self, "_adapter", None), JaxAdapter):
             raise TypeError(
@@ -188,6 +217,11 @@ class DistributedDataParallel:
 
         Returns:
             For a JAX model, the averaged gradients.
+
+        Raises:
+            MismatchError: The ranks' gradients differ in structure, or one is missing without
+                `find_unused_parameters`.
+            PeerLostError: A rank died or left.
         """
         return self._adapter.sync_gradients(grads, self.require_backward_grad_sync)
 
@@ -196,7 +230,11 @@ class DistributedDataParallel:
         self._adapter.zero_grad()
 
     def set_gradient_sync(self, enabled: bool) -> None:
-        """Turns the averaging on or off. Off is like being inside `no_sync`."""
+        """Turns the averaging on or off.
+
+        Args:
+            enabled: False is like being inside `no_sync`.
+        """
         self.require_backward_grad_sync = bool(enabled)
 
     @contextlib.contextmanager

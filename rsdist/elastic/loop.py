@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import jax
+from jax.extend import backend as jax_backend
 
 from rsdist import identity as identities
 from rsdist.backends.xla import gpus
@@ -74,8 +75,8 @@ def run(train: Train[T], state: Any, *, timeout: float | timedelta | None = None
         )
     _has_run = True
     _keep_own_gpus()
-    with contextlib.closing(Member(name, seconds)) as member:
-        snapshot = Snapshot(state)
+    with contextlib.closing(Member(name, seconds, Snapshot(state))) as member:
+        snapshot = member.snapshot
         try:
             return _train_to_the_end(train, snapshot, member, seconds)
         except BaseException as error:
@@ -190,6 +191,7 @@ def _leave_world(timeout: float) -> None:
             job.compiled.drain(timeout)
         job.close(_PATIENCE)
     del job
+    jax_backend.clear_backends()  # A world that failed to start may have left its own.
     gc.collect()
 
 

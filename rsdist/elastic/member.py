@@ -10,6 +10,8 @@ from typing import Any
 
 from rsdist.backends.xla.gloo_sockets import GlooSockets
 from rsdist.control.peers import Peers
+from rsdist.elastic.restart import Progress, restart, take_kept
+from rsdist.elastic.snapshot import Snapshot
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.identity import Identity
 from rsdist.launch.elastic import protocol
@@ -22,15 +24,21 @@ _TURN_SECONDS = 0.1
 class Member:
     """A thread follows node 0's views, and ends every wait of a world that is broken.
 
+    Args:
+        initial: The snapshot to start from, unless this process kept one through a restart.
+
     Attributes:
         view: The latest.
+        snapshot: The state that this process has committed.
     """
 
-    def __init__(self, name: str, timeout: float) -> None:
-        self._name, self._timeout = name, timeout
+    def __init__(self, name: str, timeout: float, initial: Snapshot) -> None:
+        self._name, self._timeout, self._progress = name, timeout, Progress()
+        self._generation, self.snapshot = take_kept() or (0, initial)
+        self._silence = float(os.environ[protocol.SILENCE_VARIABLE])
         address = os.environ["MASTER_ADDR"], int(os.environ["RSDIST_STORE_PORT"])
-        self._store = TCPStore(*address, timeout=float(os.environ[protocol.SILENCE_VARIABLE]))
-        self.view, self._generation = View(), 0
+        self._store = TCPStore(*address, timeout=self._silence)
+        self.view = View()
         self._is_inside = self._is_closing = False
         self._news = threading.Condition()
         self._thread = threading.Thread(target=self._watch, name="rsdist-elastic", daemon=True)
@@ -129,6 +137,10 @@ class Member:
                 # Again at each turn, since the main thread may have opened more connections.
                 if self._is_inside and not self._is_closing and (failure := self.interruption):
                     interrupt(failure)
+                    # When the job is over, the launcher leaves little time for saving.
+                    limit = self._silence / (4 if self.view.outcome else 1)
+                    if self._progress.seconds_stuck(self._generation) > limit:
+                        restart((self._generation, self.snapshot))
 
 
 def interrupt(failure: DistError) -> None:

@@ -38,7 +38,18 @@ class Options:
 
 
 def tcp_device(hostname: str = "", interface: str = "") -> Device:
-    """Chooses this rank's address, by a name that resolves to it or by its interface."""
+    """Chooses the address at which other ranks reach this one.
+
+    Args:
+        hostname: A name that resolves to it.
+        interface: Instead, the network interface that has it.
+
+    Returns:
+        A `Device` for `Options.devices`.
+
+    Raises:
+        ValueError: Both are given, or the one has no address.
+    """
     if hostname and interface:
         raise ValueError("create_tcp_device takes a hostname or an interface, not both.")
     if interface:

@@ -28,11 +28,18 @@ class Work:
         self._callbacks: deque[Callable[[], object]] = deque()
 
     def wait(self, timeout: float | timedelta | None = None) -> bool:
-        """Waits for the operation, raises its error if it has one, and returns True.
+        """Waits for the operation.
 
         Args:
             timeout: Raise `DistTimeoutError` after this long, leaving the operation running. None
                 or zero leaves it to the group's timeout.
+
+        Returns:
+            True.
+
+        Raises:
+            DistError: The operation's own error.
+            DistTimeoutError: `timeout` has passed.
         """
         seconds = as_seconds(timeout) if timeout else None
         if not self._ends_within(seconds):
@@ -50,7 +57,11 @@ class Work:
         self.wait()
 
     def result(self) -> Any:
-        """Waits, and returns what the blocking call would have returned."""
+        """Waits, and returns what the blocking call would have returned.
+
+        Raises:
+            DistError: The operation's own error.
+        """
         self._ends_within(None)
         return self._value()
 
@@ -67,7 +78,11 @@ class Work:
         return self.is_completed() and self.exception() is None
 
     def source_rank(self) -> int:
-        """Waits for a receive, and returns the global rank of its sender."""
+        """Waits for a receive, and returns the global rank of its sender.
+
+        Raises:
+            ValueError: The operation is no receive.
+        """
         raise ValueError(f"Only a receive has a source rank, and this is {self._what}.")
 
     isCompleted = is_completed

@@ -60,6 +60,10 @@ def spawn(
     Raises:
         Exception: The one that a rank raised first, with that rank's traceback as its cause.
         PeerLostError: A rank ended without an exception, for instance by a signal.
+
+    Example:
+        >>> rsdist.spawn(lambda rank, scale: scale * rank, args=(10,), nprocs=2)
+        [0, 10]
     """
     require_unix("rsdist.spawn")
     _check(fn, args, nprocs)

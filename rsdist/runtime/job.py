@@ -211,6 +211,12 @@ def initialize(timeout: float | timedelta | None = None) -> None:
     Raises:
         DistTimeoutError: Some ranks did not come; it names them.
         PeerLostError: A rank died on the way.
+
+    Example:
+        >>> rsdist.initialize()
+        >>> jax.process_count()  # under `rsdist run -n 4`, 4
+        1
+        >>> rsdist.shutdown()
     """
     seconds = as_seconds(timeout)
     job = _current or make_current(Job(identities.from_environment(), seconds))
@@ -222,6 +228,16 @@ def initialize(timeout: float | timedelta | None = None) -> None:
 
 
 def shutdown() -> None:
-    """Undoes `initialize`, and destroys the job's process groups. It waits for no other rank."""
+    """Undoes `initialize`, and destroys the job's process groups.
+
+    It waits for no other rank, and does nothing if there is no job. A program that simply ends need
+    not call it.
+
+    Example:
+        >>> rsdist.initialize()
+        >>> rsdist.shutdown()
+        >>> jax.distributed.is_initialized()
+        False
+    """
     if _current is not None:
         _current.close()

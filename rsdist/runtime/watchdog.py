@@ -49,6 +49,12 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
         MismatchError: The ranks' steps differ, and went through shared memory.
         PeerLostError: A step failed, on any transport, and a rank is known to have died or left.
         DistTimeoutError: A collective in shared memory waited for longer than the job's timeout.
+
+    Example:
+        >>> step = jax.pmap(lambda x: rsdist.all_reduce(x, "i"), "i")
+        >>> with rsdist.watchdog(60):
+        ...     step(jnp.ones(1)).tolist()
+        [1.0]
     """
     limit, current = as_seconds(seconds), job.current()
     peers = current.steps if current else None

@@ -40,6 +40,7 @@ class JaxWorld:
             joined.attempt(jax.devices)
         except BaseException:
             _leave_world()
+            joined.close()
             raise
 
     def close(self) -> None:

@@ -22,6 +22,9 @@ class Store(ABC):
     Every method may be called from several threads, and a thread that waits holds up no other.
     As a context manager, a store closes itself.
 
+    Args:
+        timeout: Seconds or a `timedelta` that a call may wait. The default is 300 s.
+
     Attributes:
         host: The host at which the store is reached, or None if no network is involved.
     """
@@ -37,19 +40,49 @@ class Store(ABC):
         return timedelta(seconds=self._seconds)
 
     def set_timeout(self, timeout: float | timedelta) -> None:
-        """Sets `timeout`, in seconds or as a `timedelta`."""
+        """Sets how long later calls wait.
+
+        Args:
+            timeout: Seconds or a `timedelta`.
+        """
         self._seconds = as_seconds(timeout, STORE_TIMEOUT)
 
     def set(self, key: str, value: Value) -> None:
-        """Stores a value; text is stored as UTF-8."""
+        """Stores a value.
+
+        Args:
+            key: A name, as a `str`.
+            value: Bytes, or text, which is stored as UTF-8.
+
+        Raises:
+            ValueError: A key or a value is past its size limit.
+        """
         self.multi_set([key], [value])
 
     def get(self, key: str) -> bytes:
-        """Waits for a key and returns its value."""
+        """Waits for a key.
+
+        Args:
+            key: A name, as a `str`.
+
+        Returns:
+            Its value.
+
+        Raises:
+            DistTimeoutError: A key did not come within `timeout`.
+        """
         return self.multi_get([key])[0]
 
     def multi_set(self, keys: Iterable[str], values: Iterable[Value]) -> None:
-        """Stores one value for each key, in one step."""
+        """Stores one value for each key, in one step.
+
+        Args:
+            keys: A list of names.
+            values: Bytes or text for each key.
+
+        Raises:
+            ValueError: The lists differ in length, or are past the size limit.
+        """
         names, contents = checked_keys(keys), [_value(value) for value in values]
         if len(names) != len(contents):
             raise ValueError(f"multi_set got {len(names)} keys but {len(contents)} values")
@@ -57,24 +90,58 @@ class Store(ABC):
         self._set(names, contents)
 
     def multi_get(self, keys: Iterable[str]) -> list[bytes]:
-        """Waits for all the keys and returns their values."""
+        """Waits for all the keys.
+
+        Args:
+            keys: A list of names.
+
+        Returns:
+            Their values.
+
+        Raises:
+            DistTimeoutError: A key did not come within `timeout`.
+        """
         names = checked_keys(keys)
         self.wait(names)
         return self._get(names)
 
     def add(self, key: str, amount: int) -> int:
-        """Atomically adds to a 64-bit counter that starts at 0, and returns the new count."""
+        """Atomically adds to a 64-bit counter that starts at 0.
+
+        Args:
+            key: A name, as a `str`.
+            amount: An integer.
+
+        Returns:
+            The new count.
+
+        Raises:
+            ValueError: The value is no integer, or the sum does not fit.
+        """
         amount = operator.index(amount)
         if amount not in table.INT64:
             raise ValueError(f"the amount {amount} does not fit in 64 bits")
         return self._add(_key(key), amount)
 
     def append(self, key: str, value: Value) -> None:
-        """Atomically extends a key's value, which starts empty."""
+        """Atomically extends a key's value, which starts empty.
+
+        Args:
+            key: A name, as a `str`.
+            value: Bytes, or text, which is stored as UTF-8.
+
+        Raises:
+            ValueError: A key or a value is past its size limit.
+        """
         self._append(_key(key), _value(value))
 
     def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
         """Atomically replaces a value if it is as expected; a missing key counts as empty.
+
+        Args:
+            key: A name, as a `str`.
+            expected_value: The value to replace.
+            desired_value: The new value.
 
         Returns:
             The value afterwards. As in torch, `expected_value` if the key is still missing.
@@ -82,15 +149,33 @@ class Store(ABC):
         return self._compare_set(_key(key), _value(expected_value), _value(desired_value))
 
     def delete_key(self, key: str) -> bool:
-        """Removes a key, and says whether it was there."""
+        """Removes a key.
+
+        Args:
+            key: A name, as a `str`.
+
+        Returns:
+            Whether it was there.
+        """
         return self._delete(_key(key))
 
     def check(self, keys: Iterable[str]) -> bool:
-        """Whether all the keys are there now."""
+        """Looks for keys without waiting.
+
+        Args:
+            keys: A list of names.
+
+        Returns:
+            Whether all of them are there.
+        """
         return self._check(checked_keys(keys))
 
     def wait(self, keys: Iterable[str], timeout: float | timedelta | None = None) -> None:
         """Waits until all the keys are there.
+
+        Args:
+            keys: A list of names.
+            timeout: Instead of the store's.
 
         Raises:
             DistTimeoutError: Some did not come. It names them, and the store stays usable.

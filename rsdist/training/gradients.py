@@ -44,6 +44,11 @@ def sync_gradients(grads: Any, axis_name: AxisName, wire_dtype: DTypeLike | None
 
     Raises:
         ValueError: `check_vma` shows that JAX has already reduced the gradients.
+
+    Example:
+        >>> step = lambda x: rsdist.sync_gradients(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1.0, 3.0])).tolist()
+        [2.0, 2.0]
     """
     wire = read_wire_dtype(wire_dtype)
     check_per_rank(grads, axis_name, "sync_gradients")

@@ -38,6 +38,14 @@ def replicate(
 
     Returns:
         `tree`. Without `mesh`, each leaf has a new leading axis over the devices.
+
+    Raises:
+        ValueError: Both `devices` and `mesh` are given, a device belongs to another process, or the
+            tree holds the state of `rsdist.optax.sharded`.
+
+    Example:
+        >>> rsdist.replicate(jnp.arange(2), devices=jax.local_devices()[:1]).tolist()
+        [[0, 1]]
     """
     refuse_shards(tree, "replicate")
     _warn_if_unjoined()
@@ -68,6 +76,10 @@ def unreplicate(tree: Any) -> Any:
 
     Raises:
         ValueError: A leaf has no leading axis of devices. `to_host` takes such arrays.
+
+    Example:
+        >>> rsdist.unreplicate(rsdist.replicate({"w": jnp.arange(2.0)}))
+        {'w': array([0., 1.], dtype=float32)}
     """
     refuse_shards(tree, "unreplicate")
     for name, leaf in named_leaves(split_arrays(tree).part, "tree"):
@@ -110,6 +122,17 @@ def shard_batch(
     Returns:
         `(batch, mask)`. Without `mesh`, the first axis is split into `(devices, samples on each)`.
         The mask is the given one, or else true, and false or zero on the padding.
+
+    Raises:
+        ValueError: The leaves and the mask differ in their number of samples, or `spec` does not
+            fit them or the mesh.
+
+    Example:
+        With two devices or more:
+
+        >>> batch, mask = rsdist.shard_batch(jnp.array([1, 2, 3]), devices=jax.devices()[:2])
+        >>> batch.tolist(), mask.tolist()
+        ([[1, 2], [3, 3]], [[True, True], [True, False]])
     """
     length = leading_length(batch, "shard_batch")
     mask = np.ones(length, bool) if mask is None else as_array(mask)

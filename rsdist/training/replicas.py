@@ -24,6 +24,15 @@ def fold_in_rank(key: Any, axis_name: AxisName) -> Any:
 
     Returns:
         `jax.random.fold_in(key, rank)`.
+
+    Raises:
+        ValueError: `axis_name` is not bound.
+
+    Example:
+        >>> key = jax.random.key(0)
+        >>> draw = lambda _: jax.random.uniform(rsdist.fold_in_rank(key, "i"))
+        >>> len(set(rsdist.simulate(draw, "i")(jnp.zeros(3)).tolist()))
+        3
     """
     rank = collectives.rank(axis_name)
     return jax.tree.map(lambda leaf: jax.random.fold_in(leaf, rank), key)
@@ -39,6 +48,14 @@ def replicas_agree(tree: Any, axis_name: AxisName) -> jax.Array:
 
     Returns:
         A bool scalar, the same on every rank.
+
+    Raises:
+        ValueError: `axis_name` is not bound.
+
+    Example:
+        >>> step = lambda x: rsdist.replicas_agree(x, "i")
+        >>> rsdist.simulate(step, "i")(jnp.array([1.0, 1.5])).tolist()
+        [False, False]
     """
     ours = [_bits(jnp.asarray(leaf)) for leaf in jax.tree.leaves(split_arrays(tree).part)]
     largest = fused(ours, axis_name, op="max")
@@ -85,6 +102,14 @@ def simulate(fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
     Returns:
         The mapped function, whose results are stacked like its arguments. Leaves that are not
         arrays, such as a model's functions, pass in and out as they are.
+
+    Raises:
+        ValueError: From the mapped function, if its arguments' leading axes differ.
+
+    Example:
+        >>> total = rsdist.simulate(lambda x: rsdist.all_reduce(x, "i"), "i")
+        >>> total(jnp.ones(1000))[0].tolist()
+        1000.0
     """
 
     @functools.wraps(fn)

@@ -24,6 +24,15 @@ def weighted_mean(x: Any, weight: ArrayLike, axis_name: AxisName) -> Any:
 
     Returns:
         Each leaf without the axes of `weight`, in float32 or wider. Zero if all weights are.
+
+    Raises:
+        ValueError: A leaf's shape does not start with that of `weight`.
+
+    Example:
+        >>> mean = rsdist.simulate(lambda x, mask: rsdist.weighted_mean(x, mask, "i"), "i")
+        >>> x, mask = jnp.array([[1.0, 2.0], [6.0, 99.0]]), jnp.array([[1, 1], [1, 0]])
+        >>> mean(x, mask).tolist()
+        [3.0, 3.0]
     """
     axes = tuple(range(np.ndim(weight)))
     sums = [
@@ -52,6 +61,15 @@ def moments(
     Returns:
         `(mean, variance)` without `axes`, in float32 or wider. The variance divides by the count,
         not by one less. Both are zero if nothing counts.
+
+    Raises:
+        ValueError: `axes` or `mask` does not fit a leaf.
+
+    Example:
+        >>> step = rsdist.simulate(lambda x: rsdist.moments(x, "i"), "i")
+        >>> mean, variance = step(jnp.array([[1.0, 3.0], [5.0, 7.0]]))
+        >>> mean.tolist(), variance.tolist()
+        ([4.0, 4.0], [5.0, 5.0])
     """
     leaves = []
     for name, leaf in named_leaves(x, "x"):

@@ -122,6 +122,17 @@ def explain(step: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     Returns:
         A `Collective` for each, those that the compiler added or joined included. The result is a
         table in a terminal and in a notebook.
+
+    Raises:
+        TypeError: `step` cannot be compiled with these arguments.
+
+    Example:
+        With two devices or more:
+
+        >>> step = jax.pmap(lambda x: rsdist.all_reduce(x, "i"), "i")
+        >>> (row,) = rsdist.explain(step, jnp.ones((2, 256)))
+        >>> row.operation, row.group_size, row.bytes
+        ('all_reduce', 2, 1024)
     """
     compiled = _compiled(step, args, kwargs)
     return explain_text(compiled.as_text() or "", _xla_transport(compiled), _meshes(compiled))

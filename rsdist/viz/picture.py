@@ -48,7 +48,14 @@ class Picture:
     figure: "Figure"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the image in the format that the name ends with, such as .png, .svg or .pdf."""
+        """Writes the image in the format that the name ends with, such as .png, .svg or .pdf.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            ValueError: matplotlib does not know the format.
+        """
         self.figure.savefig(path, dpi=_DPI)
 
     def __repr__(self) -> str:
@@ -89,6 +96,10 @@ def show(
 
     Raises:
         ModuleNotFoundError: matplotlib is not installed.
+
+    Example:
+        >>> rsdist.viz.show("shift", jnp.array([1, 2, 3])).after.tolist()
+        [3, 1, 2]
     """
     function, before = _function(collective), _array(x)
     if function in (collectives.all_gather_ragged, collectives.all_to_all_ragged):

@@ -73,12 +73,14 @@ class Job:
         self.pids |= {p.pid for each in self.launchers for p in children(each.process.pid)}
         return found() or self.await_world(size, since)
 
-    def strike(self, fault, ranks, draw):
-        """Returns how many faults that makes."""
+    def strike(self, fault, ranks, draw, at=None):
+        """Returns how many faults that makes. `at` is the step of a recovery to strike at."""
         victim, other = draw.sample(ranks, 2)
         time.sleep(draw.uniform(0, 0.1))
         if fault == "kill rank 0":
             victim = min(ranks, key=self._rank_order)
+        if fault == "in a recovery":
+            (self.folder / f"die in recovery {other}").write_text("." * (at or draw.randint(1, 13)))
         if fault == "in a commit":
             (self.folder / f"die in commit {victim}").touch()
         elif fault in ("stop", "pause"):
@@ -91,10 +93,9 @@ class Job:
             return self._strike_node(fault)
         else:
             os.kill(victim, signal.SIGKILL)
-        if fault in ("two at once", "in a recovery"):
-            time.sleep(draw.uniform(0.05, 1.5) * (fault == "in a recovery"))
+        if fault == "two at once":
             os.kill(other, signal.SIGKILL)
-        eventually(lambda: are_gone([victim]))
+        eventually(lambda: are_gone([victim, other][: 1 + (fault == "in a recovery")]))
         return 1 + (fault in ("two at once", "in a recovery", "pause"))
 
     def finish(self):
@@ -144,7 +145,10 @@ def running(*arguments, **settings):
         try:
             yield job
         except BaseException as error:
-            error.add_note("\n".join(each.output[-5000:] for each in job.launchers))
+            for each in job.launchers:
+                each.process.send_signal(signal.SIGUSR2)  # The ranks print their stacks.
+            time.sleep(1)
+            error.add_note("\n".join(each.output[-20000:] for each in job.launchers))
             raise
 
 

@@ -1,5 +1,6 @@
 """Elastic training that goes on until a file appears: `job.py MODE FOLDER`."""
 
+import faulthandler
 import json
 import os
 import signal
@@ -23,6 +24,23 @@ class KillsInCommit:
         if Path(sys.argv[2], f"die in commit {os.getpid()}").exists():
             os.kill(os.getpid(), signal.SIGKILL)
         return self
+
+
+def die_on_request_in_a_recovery():
+    """A file can say after how many more of the exchanges that form a world this rank dies."""
+    from rsdist.control.peers import Peers
+
+    exchange, request = Peers.exchange, Path(sys.argv[2], f"die in recovery {os.getpid()}")
+
+    def counting(peers, what, *arguments, **settings):
+        answers = exchange(peers, what, *arguments, **settings)
+        if what != "commit" and request.exists():
+            request.write_text(left := request.read_text()[1:])
+            if not left:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return answers
+
+    Peers.exchange = counting
 
 
 def undisturbed(steps):
@@ -108,6 +126,9 @@ def train(state, commit):
                 note_progress(folder, size)
             if enough:
                 return state
+            if (request := folder / f"hang {os.getpid()}").exists():
+                request.unlink()
+                threading.Event().wait()
             time.sleep(0.01)
         sampler.set_epoch(sampler.epoch + 1)
 
@@ -125,6 +146,8 @@ def main():
 
     import rsdist
 
+    faulthandler.register(signal.SIGUSR2)
+    die_on_request_in_a_recovery()
     zeros, sampler = np.zeros(3, np.float32), rsdist.DistributedSampler(SAMPLES)
     state = {"w": zeros, "momentum": zeros, "visits": np.zeros(SAMPLES), "step": 0}
     state |= {"sampler": sampler.state_dict(), "trap": KillsInCommit()}

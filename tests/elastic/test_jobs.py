@@ -26,6 +26,34 @@ def test_faults_leave_the_result_unchanged(seed):
     assert campaign.play(seed, 3) >= 3
 
 
+@slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("steps", [pytest.param([5], marks=ci), range(1, 14)], ids=["one", "all"])
+def test_a_second_loss_at_each_step_of_a_recovery(steps):
+    with campaign.running("shard_map") as job:
+        ranks = job.await_world(3, 0)
+        for at in steps:
+            since = time.time()
+            job.strike("in a recovery", ranks, random.Random(at), at)
+            ranks = job.await_world(3, since)
+        assert len(job.finish()) == 3
+
+
+@slow
+@ci
+def test_the_only_survivor_keeps_its_state_though_it_cannot_be_woken():
+    with campaign.running("pmap", flags=()) as job:
+        survivor, *others = job.await_world(3, 0)
+        (request := job.folder / f"hang {survivor}").touch()
+        campaign.eventually(lambda: not request.exists())
+        for pid in others:
+            os.kill(pid, signal.SIGKILL)
+        assert job.await_world(1, 0) == [survivor] and len(job.finish()) == 1
+        assert re.search(
+            r"starts again.*world size 1, [\d.]+ s lost", job.launchers[0].output, re.S
+        )
+
+
 @pytest.mark.parametrize("mode", ["pmap", pytest.param("shard_map", marks=pytest.mark.gpu)])
 def test_the_job_goes_on_down_to_its_minimum_and_then_the_survivors_save(mode):
     with campaign.running(mode, flags=("--min-ranks", 2)) as job:

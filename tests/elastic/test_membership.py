@@ -58,7 +58,7 @@ def test_a_rank_that_does_not_come_is_given_up_and_cannot_come_back(blamed, limi
     membership = started(3, min_ranks=1)
     for member in ("0.0", "0.1"):
         membership.ready(member, 1, blamed, 100)
-    assert membership.advance(limit).generation == 1
+    assert membership.advance(limit - 1).generation == 1
     assert membership.advance(limit + 1).dropped == ["0.2"]
     membership.ready("0.2", 1, [0, 1], 100)
     view = membership.advance(limit + 2)

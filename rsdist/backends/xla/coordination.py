@@ -77,7 +77,7 @@ class Coordination:
 
     def close(self, watcher: object = None) -> None:
         """Leaves. The coordinator stays for as long as `watcher` lives."""
-        if self._peers.control.troubled and not (self._is_idle and self._is_reachable()):
+        if not self._is_idle or (self._peers.control.troubled and not self._is_reachable()):
             # Saying goodbye to a coordinator that is out of reach would abort this process.
             leak(self.client)
             return

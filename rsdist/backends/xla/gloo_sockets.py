@@ -37,7 +37,9 @@ class GlooSockets:
                     contextlib.suppress(OSError),
                     socket.fromfd(link.fd, link.family, link.type) as connection,
                 ):
-                    connection.shutdown(socket.SHUT_RDWR)
+                    # Another thread may have closed it since, and used the number again.
+                    if connection.getsockname()[1] == link.laddr.port:
+                        connection.shutdown(socket.SHUT_RDWR)
 
     def after_fork(self) -> None:
         """Copies in a child would hide this rank's death. The numbers stay taken, for Gloo."""

@@ -7,7 +7,19 @@ from rsdist.ddp.wrapper import DistributedDataParallel
 
 
 def wrap_simple(module: Any, device_ids: Any = None) -> DistributedDataParallel:
-    """`DistributedDataParallel` on the default group, with the default settings."""
+    """`DistributedDataParallel` on the default group, with the default settings.
+
+    Args:
+        module: A model of any kind that `DistributedDataParallel` takes.
+        device_ids: This process's devices.
+
+    Returns:
+        The wrapper.
+
+    Raises:
+        NotInitializedError: There is no default group.
+        MismatchError: The ranks' models differ.
+    """
     return DistributedDataParallel(module, device_ids)
 
 

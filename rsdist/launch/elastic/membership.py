@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from math import inf
 
 from rsdist.control.blame import name_ranks
 from rsdist.launch.elastic.protocol import FINISHED, View, node_of
@@ -20,6 +21,7 @@ class Membership:
         self._leaving: set[str] = set()
         self._done: set[str] = set()
         self._trained: Sequence[str] = ()
+        self._broken_at = 0.0
         self._patience, self._last_arrival, self._status = spec.timeout, 0.0, 0
 
     def node_came(self, node: str) -> None:
@@ -96,6 +98,7 @@ class Membership:
     def advance(self, now: float) -> View:
         """The view at that time. Its lines are given once."""
         self._now, view = now, self._view
+        self._broken_at = self._broken_at if view.broken else now
         if view.outcome:
             pass
         elif view.broken or (not view.generation and self._nodes_have_come()):
@@ -125,8 +128,7 @@ class Membership:
         absent = [each for each in awaited if each in self.alive and each not in ready]
         if not absent:
             return self._form()
-        old = [since for each, since in ready.items() if each in view.members or not view.members]
-        waited = self._now - min(old, default=self._now)
+        waited = self._now - (self._broken_at if view.members else min(ready.values(), default=inf))
         for member in absent:
             is_suspect = member in self._blamed and member not in self._leaving
             if waited > (limit := self._spec.silence if is_suspect else self._patience):
