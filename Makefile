@@ -1,5 +1,7 @@
 # Every target makes the environment that it needs, in $(VENV).
 PYTHON ?= python3
+# The tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
@@ -15,7 +17,7 @@ TEST_TOOLS += 'ml_dtypes<0.7; python_version < "3.12"'
 CHECK_TOOLS := ruff==0.17.8 mypy==2.5.0 types-psutil types-protobuf import-linter==2.18 'mkdocs<2' 'mkdocstrings[python]'
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-slow test-gpu lint docs wheel
+.PHONY: demo test test-slow test-gpu gpu-report lint docs wheel
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -29,6 +31,10 @@ test-slow: $(VENV)/.clients
 
 test-gpu: $(VENV)/.tests
 	$(PYTEST) -m gpu $(ONLY)
+
+# To run only some parts: `make gpu-report PARTS="nccl-3 elastic"`.
+gpu-report: $(VENV)/.tests
+	$(BIN)/python -m benchmarks.gpu_report $(PARTS)
 
 lint: $(VENV)/.checks
 	$(BIN)/ruff check

@@ -68,7 +68,7 @@ class Machines:
     def cut(self):
         ip("-n", self.names[0], "link", "set", "wire", "down")
 
-    def limit(self, rate):
+    def limit(self, rate, burst="256kb"):
         for name in self.names:
-            shaping = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
+            shaping = ["root", "tbf", "rate", rate, "burst", burst, "latency", "50ms"]
             subprocess.run(["tc", "-n", name, "qdisc", "add", "dev", "wire", *shaping], check=True)

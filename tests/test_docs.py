@@ -1,4 +1,4 @@
-"""Runs the Python blocks of each page, joined, as one script."""
+"""Runs the Python blocks of each page, joined, as one script. Some also show their output."""
 
 import re
 import sys
@@ -14,14 +14,17 @@ def scripts():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
         whole = "\n".join(blocks)
+        shown = re.findall(r"^```text\n(.*?)\n```", page.read_text(), re.M | re.S)
+        shown = shown if page.stem in ("README", "tutorial") else []
         marks = [pytest.mark.torch] if re.search(r"^import (rsdist\.)?torch", whole, re.M) else []
         if NNX in whole:
-            yield pytest.param(whole, marks=[*marks, pytest.mark.nnx], id=f"{page.stem}-nnx")
+            yield pytest.param(whole, [], marks=[*marks, pytest.mark.nnx], id=f"{page.stem}-nnx")
         if source := "\n".join(block for block in blocks if NNX not in block):
-            yield pytest.param(source, marks=marks, id=page.stem)
+            yield pytest.param(source, shown, marks=marks, id=page.stem)
 
 
-@pytest.mark.parametrize("source", list(scripts()))
-def test_examples_run(source, tmp_path):
+@pytest.mark.parametrize(("source", "shown"), list(scripts()))
+def test_examples_run(source, shown, tmp_path):
     (tmp_path / "page.py").write_text(source)
-    run(sys.executable, "page.py", cwd=tmp_path, deadline=200)
+    output = run(sys.executable, "page.py", cwd=tmp_path, deadline=200).stdout
+    assert all(text in output for text in shown), output

@@ -26,10 +26,11 @@ def public(*modules):
 def run_example(thing, compare=True):
     example = doctest.DocTestParser().get_doctest(thing.__doc__, dict(NAMES), thing.__name__, "", 0)
     assert example.examples, f"{thing.__name__} has no example"
-    runner = doctest.DebugRunner()
+    runner, report = doctest.DocTestRunner(verbose=False), []
     if not compare:
         runner.report_failure = lambda *_: None
-    runner.run(example)
+    runner.run(example, out=report.append)
+    assert not report, "".join(report)
 
 
 def test_every_argument_and_result_is_described():

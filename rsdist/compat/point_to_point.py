@@ -68,7 +68,7 @@ def isend(
 
         >>> other = 1 - dist.get_rank()
         >>> work = dist.isend(10 * dist.get_rank(), other)
-        >>> dist.recv(None, other), work.wait()
+        >>> int(dist.recv(None, other)), work.wait()
         (10, True)
     """
     if not (comm := communicator(group, "isend")):
@@ -106,8 +106,8 @@ def recv(
     Example:
         On rank 0 of 2:
 
-        >>> dist.recv(None, src=1) if dist.get_rank() == 0 else dist.send(7, dst=0)
-        7
+        >>> dist.recv(None, src=1) if dist.is_master() else dist.send(jnp.array([7]), dst=0)
+        Array([7], dtype=int32)
     """
     comm = communicator(group, "recv")
     return comm and messages.recv(
@@ -142,7 +142,7 @@ def irecv(
 
         >>> work = dist.irecv(None)
         >>> dist.send(7, dst=1 - dist.get_rank())
-        >>> work.result(), work.source_rank()
+        >>> int(work.result()), work.source_rank()
         (7, 1)
     """
     if not (comm := communicator(group, "irecv")):

@@ -188,6 +188,14 @@ def inexact_sums_have_the_same_bits_on_every_rank_every_time():
 
 
 @check
+def large_sums_of_narrow_floats_are_rounded_once():
+    rows = np.random.default_rng(0).integers(-255, 256, (SIZE, 70_001)).astype(np.float32)
+    for dtype, op in [(jnp.bfloat16, "sum"), (np.float16, "mean")]:
+        total = dist.all_reduce(rows[RANK].astype(dtype), op)
+        np.testing.assert_array_equal(total, getattr(rows, op)(0).astype(dtype))
+
+
+@check
 def sizes_may_differ():
     ragged = [values(rank, rank * 3, 2) for rank in range(SIZE)]
     same_trees(dist.all_gather(None, ragged[RANK]), ragged)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from rsdist.backends.xla import gpus
 from tests.checks import World, on_ranks
 from tests.compat.reference import pickled_reductions
 from tests.processes import tool
@@ -47,7 +48,7 @@ test_backend = on_ranks(
     world("shm", 3),
     world("shm", 7, slow),
     world("tcp", 2),
-    world("tcp", 3, slow),
+    world("tcp", 3, slow, pytest.mark.newest),
     world("device", 3, slow, pytest.mark.ci),
     world("shm", 2, torch),
     world("tcp", 2, torch, slow),
@@ -55,7 +56,7 @@ test_backend = on_ranks(
     world("mpi", 1, mpi, slow),
     world("mpi", 2, mpi, slow),
     world("mpi", 3, mpi),
-    *(world("nccl", size, gpu) for size in (1, 2, 3)),
+    *(world("nccl", size, gpu) for size in (1, 2, 3, max(4, len(gpus.visible())))),
     world("gloo", 2, gpu),
     world("tcp", 2, gpu),
 )

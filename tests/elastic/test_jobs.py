@@ -11,14 +11,16 @@ import pytest
 
 from tests.elastic import campaign
 
-slow, ci, netns = pytest.mark.slow, pytest.mark.ci, pytest.mark.netns
+slow, ci, netns, newest = pytest.mark.slow, pytest.mark.ci, pytest.mark.netns, pytest.mark.newest
 
 
 @slow
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(seed, marks=[ci] * (seed < 3) + [netns] * (machines > 1))
+        pytest.param(
+            seed, marks=[ci] * (seed in (0, 2)) + [newest] * (seed == 3) + [netns] * (machines > 1)
+        )
         for seed, (_, _, machines) in enumerate(campaign.SETTINGS)
     ],
 )
@@ -49,9 +51,8 @@ def test_the_only_survivor_keeps_its_state_though_it_cannot_be_woken():
         for pid in others:
             os.kill(pid, signal.SIGKILL)
         assert job.await_world(1, 0) == [survivor] and len(job.finish()) == 1
-        assert re.search(
-            r"starts again.*world size 1, [\d.]+ s lost", job.launchers[0].output, re.S
-        )
+        output = job.launchers[0].output
+    assert re.search(r"starts again.*world size 1, [\d.]+ s lost", output, re.S)
 
 
 @pytest.mark.parametrize("mode", ["pmap", pytest.param("shard_map", marks=pytest.mark.gpu)])

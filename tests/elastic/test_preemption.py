@@ -53,7 +53,7 @@ def preempt(size, whom, *program):
 @pytest.mark.parametrize(
     ("size", "whom"),
     [
-        pytest.param(2, "rank", marks=[pytest.mark.slow, pytest.mark.ci]),
+        pytest.param(2, "rank", marks=[pytest.mark.slow, pytest.mark.ci, pytest.mark.newest]),
         pytest.param(2, "launcher", marks=pytest.mark.slow),
         pytest.param(1, "rank", marks=pytest.mark.slow),
     ],

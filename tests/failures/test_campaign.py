@@ -14,8 +14,9 @@ def test_a_rank_that_is_killed_raises_or_exits():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.netns
-@pytest.mark.parametrize("seeds", ["0:6", "6:12", "12:18"])
+@pytest.mark.parametrize("seeds", [pytest.param("0:6", marks=pytest.mark.newest), "6:12", "12:18"])
 def test_each_fault_at_each_moment(seeds):
     assert "faults: 6 handled, 0 not" in campaign(seeds)
 
@@ -25,6 +26,8 @@ def test_a_compiled_step_that_is_skipped_in_part_or_loses_a_rank():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.newest
 @pytest.mark.parametrize("seeds", ["0:8", "8:16"])
 def test_each_fault_in_a_compiled_step(seeds):
     assert "faults: 8 handled, 0 not" in campaign("--steps", seeds)

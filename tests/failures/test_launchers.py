@@ -18,7 +18,7 @@ from tests.launch.jobs import are_gone, eventually, launch
 from tests.network import Machines
 from tests.worlds import call
 
-pytestmark = [pytest.mark.netns, pytest.mark.slow]
+pytestmark = [pytest.mark.netns, pytest.mark.slow, pytest.mark.ci]
 
 SILENCE = 6
 

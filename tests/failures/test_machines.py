@@ -3,6 +3,7 @@
 import re
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
@@ -22,7 +23,7 @@ from tests.processes import tool
 from tests.worlds import call
 
 pytestmark = pytest.mark.netns
-slow = pytest.mark.slow
+slow, ci = pytest.mark.slow, pytest.mark.ci
 
 TIERED = "shared memory, and Gloo over TCP between machines"
 
@@ -53,6 +54,7 @@ def on_both(machines, *program, launcher="rsdist", each=2, **settings):
 
 
 @slow
+@ci
 def test_conformance(machines, tmp_path):
     (tmp_path / "reductions").write_bytes(pickled_reductions(4))
     variables = {"BACKEND": "gloo", "TRANSPORT": TIERED, "FOLDER": tmp_path}
@@ -61,6 +63,8 @@ def test_conformance(machines, tmp_path):
 
 
 @slow
+@ci
+@pytest.mark.newest
 def test_compiled_steps_use_shared_memory_within_machines_and_gloo_between(machines):
     checks = "random_programs_under_shard_map", "groups_within_a_machine_leave_gloo"
     output = on_both(machines, "-m", "tests.compiled.world", *checks, MACHINES=2, SEEDS="30:34")
@@ -73,15 +77,32 @@ def bytes_cross_once():
     assert world._comm.peers.control.address == ADDRESSES[world.rank // 2]
     with pytest.raises(dist.BackendUnavailableError, match="ranks 0 and 1; ranks 2 and 3"):
         dist.new_group(backend="shm")
+    assert 1 <= sent_by_all_reduce(x) < 1.1 and (x == 4).all()
+    # Sums of these are exact in float32, and not in bfloat16.
+    rows = np.random.default_rng(0).integers(-255, 256, (4, (2 << 20) + 3)).astype(np.float32)
+    for op, group, ranks, least in [
+        ("sum", world, [0, 1, 2, 3], 1.5),
+        ("mean", dist.new_group([0, 1, 2]), [0, 1, 2], 1.5),
+        ("mean", dist.new_group([1, 2]), [1, 2], 1),
+    ]:
+        dist.barrier()
+        if world.rank in ranks:
+            own = rows[world.rank].astype(jnp.bfloat16)
+            assert least <= sent_by_all_reduce(own, op, group) < 1.15 * least
+            np.testing.assert_array_equal(own, getattr(rows[ranks], op)(0).astype(jnp.bfloat16))
+
+
+def sent_by_all_reduce(x, op="sum", group=None):
+    """The bytes that leave this machine, as a multiple of the array's."""
     before = psutil.net_io_counters(pernic=True)["wire"].bytes_sent
-    dist.barrier()
-    assert (dist.all_reduce(x) == 4).all()
-    dist.barrier()
-    assert 1 <= (psutil.net_io_counters(pernic=True)["wire"].bytes_sent - before) / x.nbytes < 1.1
+    dist.barrier(group)
+    dist.all_reduce(x, op, group)
+    dist.barrier(group)
+    return (psutil.net_io_counters(pernic=True)["wire"].bytes_sent - before) / x.nbytes
 
 
 @pytest.mark.parametrize(
-    "launcher", ["rsdist", pytest.param("torchrun", marks=[slow, pytest.mark.torch])]
+    "launcher", ["rsdist", pytest.param("torchrun", marks=[slow, ci, pytest.mark.torch])]
 )
 def test_each_byte_crosses_the_network_once(machines, launcher):
     on_both(machines, *call(bytes_cross_once), launcher=launcher)
@@ -103,7 +124,10 @@ def test_the_interface_can_be_chosen_and_doctor_reports_it(machines):
 
 
 @slow
-@pytest.mark.parametrize("launcher", ["rsdist", pytest.param("torchrun", marks=pytest.mark.torch)])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param("rsdist", marks=ci), pytest.param("torchrun", marks=pytest.mark.torch)],
+)
 def test_training_reaches_the_parameters_of_one_machine(machines, launcher, undisturbed, tmp_path):  # noqa: F811
     flags = "--epochs", EPOCHS, "--cpu-devices", 1, "--checkpoint", tmp_path / "checkpoint"
     assert "on 4 CPU devices" in on_both(

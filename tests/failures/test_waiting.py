@@ -53,7 +53,8 @@ def rank_one_stops_calling(backend):
 
 
 @pytest.mark.parametrize(
-    "backend", ["shm", pytest.param("tcp", marks=slow), pytest.param("nccl", marks=gpu)]
+    "backend",
+    ["shm", pytest.param("tcp", marks=[slow, pytest.mark.ci]), pytest.param("nccl", marks=gpu)],
 )
 def test_a_rank_that_stops_calling_is_named_first_in_a_warning(backend):
     output = launch(3, rank_one_stops_calling, backend).stdout
@@ -61,6 +62,7 @@ def test_a_rank_that_stops_calling_is_named_first_in_a_warning(backend):
 
 
 @slow
+@pytest.mark.ci
 @pytest.mark.mpi
 def test_mpi_names_a_rank_that_stops_calling():
     launch(3, rank_one_stops_calling, "mpi", launcher=[tool("mpiexec"), "-n", 3, sys.executable])
@@ -92,7 +94,7 @@ def rank_one_is_late():
 
 
 @slow
-@pytest.mark.parametrize("checks", ["1", "Off"])
+@pytest.mark.parametrize("checks", [pytest.param("1", marks=pytest.mark.ci), "Off"])
 def test_forty_seconds_late_is_no_failure(checks):
     launch(2, rank_one_is_late, RSDIST_CHECK_CALLS=checks)
 
