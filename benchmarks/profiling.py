@@ -2,9 +2,10 @@
 
     rsdist run -n 2 benchmarks/profiling.py
 
-The rival is the same code with a check that does nothing, in C, and so costs almost no time.
+The rival is the same function, compiled again without the check.
 """
 
+import inspect
 import statistics
 import time
 
@@ -14,15 +15,19 @@ import torch
 import rsdist.compat as dist
 from rsdist.engine.operations import reducing
 
-CALLS, ROUNDS = 2000, 100
+CALLS, ROUNDS = 2000, 300
+CHECK = " or is_profiled()"
 
+source, rival = inspect.getsource(reducing.all_reduce), dict(vars(reducing))
+assert CHECK in source
+exec(source.replace(CHECK, ""), rival)
+checks = {"with": reducing.all_reduce.__code__, "without": rival["all_reduce"].__code__}
 dist.init_process_group("shm")
-checks = {"with": reducing.is_profiled, "without": bool}
 for kind, x in {"NumPy": np.zeros(2, "f"), "torch": torch.zeros(2)}.items():
     times = {name: [] for name in checks}
     for _ in range(ROUNDS):
         for name, check in checks.items():
-            reducing.is_profiled, start = check, time.perf_counter()
+            reducing.all_reduce.__code__, start = check, time.perf_counter()
             for _ in range(CALLS):
                 dist.all_reduce(x)
             times[name].append((time.perf_counter() - start) / CALLS * 1e6)

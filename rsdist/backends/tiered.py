@@ -111,7 +111,7 @@ class TieredBackend(BaseBackend):
         """
         out = empty(source.size, source.dtype) if out is None else out
         dtype = kernels.accumulator(source.dtype) if rounding else source.dtype
-        length = _PART // dtype.itemsize
+        length = _PART // source.itemsize
         spans = [slice(start, start + length) for start in range(0, source.size, length)]
         is_leader = self.peers.rank == self._here[0]
         subtotals = self._scratch.like(source) if is_leader and not rounding else None

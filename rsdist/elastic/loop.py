@@ -200,5 +200,5 @@ def _keep_own_gpus() -> None:
     gpus.leave_memory_to_others()
     if count := len(gpus.visible()):
         slot, slots = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        taken = even_share([range(count)] * slots, slot)
+        taken = even_share([[*map(str, range(count))]] * slots, slot)
         os.environ.setdefault("JAX_LOCAL_DEVICE_IDS", ",".join(map(str, taken)))

@@ -34,7 +34,8 @@ class Member:
 
     def __init__(self, name: str, timeout: float, initial: Snapshot) -> None:
         self._name, self._timeout, self._progress = name, timeout, Progress()
-        self._generation, self.snapshot = take_kept() or (0, initial)
+        kept: tuple[int, Snapshot] = take_kept() or (0, initial)
+        self._generation, self.snapshot = kept
         self._silence = float(os.environ[protocol.SILENCE_VARIABLE])
         address = os.environ["MASTER_ADDR"], int(os.environ["RSDIST_STORE_PORT"])
         self._store = TCPStore(*address, timeout=self._silence)

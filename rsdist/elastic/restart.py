@@ -41,7 +41,7 @@ def restart(kept: Any) -> None:
         cloudpickle.dump(kept, file)
         file.seek(0)
         os.set_inheritable(file.fileno(), True)
-        os.chdir(psutil.Process().parent().cwd())  # The program may have left the launcher's.
+        os.chdir(psutil.Process(os.getppid()).cwd())  # The program may have left the launcher's.
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, {**os.environ, _VARIABLE: str(file.fileno())})
 

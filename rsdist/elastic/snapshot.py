@@ -66,10 +66,10 @@ class Snapshot:
         def rebuild(leaf: Any) -> Any:
             if not isinstance(leaf, _Array):
                 return copy.deepcopy(leaf)
-            array = next(arrays).copy()
+            array: Any = next(arrays).copy()
             return jax.random.wrap_key_data(array, impl=leaf.keys) if leaf.keys else array
 
-        return self._structure.unflatten(map(rebuild, self._leaves))
+        return jax.tree.unflatten(self._structure, map(rebuild, self._leaves))
 
     def take_from(self, source: int, comm: Communicator) -> None:
         """All ranks call this. A failure on the way leaves this rank's state as it was."""
@@ -108,7 +108,9 @@ class Snapshot:
             raise TypeError("commit cannot run inside jit or a map. Call it on the step's result.")
         if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype == object:
             return copy.deepcopy(leaf), None
-        keys = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
+        keys = (
+            str(jax.random.key_impl(leaf)) if isinstance(leaf, jax.Array) and is_key(leaf) else None
+        )
         leaf = jax.random.key_data(leaf) if keys else leaf
         array = self._whole(path, leaf) if isinstance(leaf, jax.Array) else leaf
         return _Array(path, array.shape, array.dtype, keys), array

@@ -31,7 +31,7 @@ def first_factors(params: Any, rank: int) -> Any:
         key = jax.random.fold_in(jax.random.key(0), index)
         return jax.random.normal(key, (leaf.shape[-1], rank), at_least_float32(leaf).dtype)
 
-    return structure.unflatten(draw(*each) for each in enumerate(leaves))
+    return jax.tree.unflatten(structure, [draw(*each) for each in enumerate(leaves)])
 
 
 def first_errors(params: Any, rank: int) -> Any:
@@ -47,7 +47,8 @@ def compressed_mean(grads: Any, errors: Any, factors: Any, axis_name: AxisName) 
     Returns:
         The approximate mean, and the errors and factors for the next step.
     """
-    leaves, structure = jax.tree.flatten(grads)
+    structure: Any = jax.tree.structure(grads)
+    leaves = jax.tree.leaves(grads)
     errors, factors = structure.flatten_up_to(errors), structure.flatten_up_to(factors)
     matrices = {
         index: (leaves[index] + error).reshape(-1, error.shape[-1])

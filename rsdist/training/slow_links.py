@@ -65,6 +65,6 @@ def either(condition: jax.Array, first: Callable[[], Any], second: Callable[[], 
         leaves, structure = jax.tree.flatten(branch())
         both = zip(leaves, *found, strict=True)
         extra = varying_axes(condition)
-        return structure.unflatten(to_varying(x, (*a, *b, *extra)) for x, a, b in both)
+        return jax.tree.unflatten(structure, [to_varying(x, (*a, *b, *extra)) for x, a, b in both])
 
     return jax.lax.cond(condition, lambda: typed(first), lambda: typed(second))

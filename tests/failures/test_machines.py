@@ -79,6 +79,7 @@ def bytes_cross_once():
         dist.new_group(backend="shm")
     assert 1 <= sent_by_all_reduce(x) < 1.1 and (x == 4).all()
     # Sums of these are exact in float32, and not in bfloat16.
+    # The first part of 2 MiB has an even length, and the last an odd one.
     rows = np.random.default_rng(0).integers(-255, 256, (4, (2 << 20) + 3)).astype(np.float32)
     for op, group, ranks, least in [
         ("sum", world, [0, 1, 2, 3], 1.5),

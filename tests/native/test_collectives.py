@@ -42,12 +42,15 @@ def test_every_kernel_gives_numpys_bits(dtype, count):
         with np.errstate(all="ignore"):
             kernels.kernel(rows.dtype, op)(list(rows), expected)
 
+        combined = rows[0].copy()
+        core.combine(kernel, [combined, *rows[1:]], count, combined)
+
         def reduce(end, row, kernel=kernel):
             return core.all_reduce(end, lambda *_: None, 0, row, row, kernel)
 
         with ThreadPoolExecutor(count) as pool, np.errstate(invalid="ignore"):
             assert all(pool.map(reduce, ends, rows))
-            assert all(row.tobytes() == rows[0].tobytes() for row in rows)
+            assert all(row.tobytes() == combined.tobytes() for row in rows)
             is_number = expected == expected
             np.testing.assert_array_equal(rows[0] == rows[0], is_number)
         assert rows[0][is_number].tobytes() == expected[is_number].tobytes(), (op, length)

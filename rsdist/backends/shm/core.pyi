@@ -19,6 +19,9 @@ why_missing: str | None
 
 def channel_bytes(members: int, /) -> int: ...
 def kernel_names() -> list[str]: ...
+def combine(kernel: int, parts: Sequence[Any], count: int, out: Any, /) -> None:
+    """Reduces `count` arrays of this process, two or more, into `out`, which may be one of them."""
+
 def open_endpoint(channel: Any, members: int, member: int, oversubscribed: bool, /) -> Endpoint: ...
 def choose_partner(endpoint: Endpoint, member: int, /) -> None:
     """From now on the endpoint is rank 0 of a group of two, and `member` is rank 1."""

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from rsdist.backends import fallbacks, kernels
-from rsdist.backends.buffers import BYTE, Buffer, Out, deliver, empty
+from rsdist.backends.buffers import BYTE, Buffer, Out, Scratch, deliver, empty
 from rsdist.backends.call import Call
+from rsdist.backends.shm import core
+from rsdist.backends.shm.reductions import find_kernel
 from rsdist.backends.xla.backend import STREAMS, XlaBackend, as_words
 from rsdist.backends.xla.gloo_runtime import GlooRuntime
 from rsdist.backends.xla.programs import padded_size, recipe
@@ -15,7 +17,7 @@ from rsdist.collectives.ops import ReduceOp
 from rsdist.control.deadline import Deadline
 from rsdist.control.peers import Peers
 
-# A swap's sum needs fresh memory, and Gloo sends the directions in turn, which idles a real link.
+# A shift needs fresh memory, and Gloo sends its directions in turn, which idles a real link.
 _LARGEST_SWAP, _LARGEST_SWAP_ON_LOOPBACK = 1 << 16, 1 << 24
 
 
@@ -28,26 +30,26 @@ class GlooTcpBackend(XlaBackend):
         self._runtime = GlooRuntime(peers, len(STREAMS), host)
         super().__init__(peers, self._runtime.streams, cache_size)
         self._largest_swap = _LARGEST_SWAP_ON_LOOPBACK if self._runtime.loopback else _LARGEST_SWAP
+        self._swapped = Scratch()
 
     def all_reduce_among(
         self, ranks: Sequence[int], call: Call, source: Buffer, op: ReduceOp, out: Out
     ) -> Buffer:
         """Two ranks swap their arrays: as many bytes as in Gloo's ring, but in one step."""
-        if len(ranks) != 2 or not 0 < source.nbytes <= self._largest_swap:
-            if source.nbytes > _LARGEST_SWAP and kernels.widens(source.dtype, op):
-                kernel = kernels.kernel(source.dtype, op)
-                return deliver(
-                    self.reduce_in_pieces(ranks, call, source, kernel, source.dtype), out
-                )
-            return super().all_reduce_among(ranks, call, source, op, out)
-        words = as_words([source.view(BYTE)], padded_size(source.nbytes))
-        theirs = self._run(call, recipe("shift"), words, ranks).view(source.dtype)[: source.size]
+        widens = source.nbytes > _LARGEST_SWAP and kernels.widens(source.dtype, op)
+        if len(ranks) != 2 or not (widens or 0 < source.nbytes <= self._largest_swap):
+            if not widens:
+                return super().all_reduce_among(ranks, call, source, op, out)
+            kernel = _fastest_kernel(source.dtype, op)
+            return deliver(self.reduce_in_pieces(ranks, call, source, kernel, source.dtype), out)
+        theirs = self._swap(ranks, call, source)
+        source = np.asarray(source)
         parts = (source, theirs) if self.peers.rank == ranks[0] else (theirs, source)
         total = out
         if total is None or not kernels.works_in_place(op, 2):
             total = empty(source.size, source.dtype)
         with np.errstate(all="ignore"):
-            kernels.kernel(source.dtype, op)(parts, total)
+            _fastest_kernel(source.dtype, op)(parts, total)
         return deliver(total, out)
 
     def reduce_in_pieces(
@@ -64,6 +66,15 @@ class GlooTcpBackend(XlaBackend):
         """
         source, count = np.asarray(source), len(ranks)
         length = -(-source.size // count)
+        pieces = [source[r * length :][:length] for r in range(count)]
+        if count == 2 and not source.size % 2:
+            me = ranks.index(self.peers.rank)
+            pieces[1 - me] = self._swap(ranks, call, pieces[1 - me])
+            halves = empty(source.size, dtype).reshape(2, length)
+            with np.errstate(all="ignore"):
+                kernel(pieces, halves[me])
+            halves[1 - me] = self._swap(ranks, call, halves[me])
+            return halves.reshape(-1)
 
         def moved(function: str, pieces: list[np.ndarray]) -> np.ndarray:
             words = as_words(
@@ -72,7 +83,7 @@ class GlooTcpBackend(XlaBackend):
             rows = self._run(call, recipe(function, tiled=True), words, ranks)
             return rows.view(pieces[0].dtype).reshape(count, -1)[:, :length]
 
-        parts = moved("all_to_all", [source[r * length :][:length] for r in range(count)])
+        parts = moved("all_to_all", pieces)
         with np.errstate(all="ignore"):
             kernel(list(parts), own := empty(length, dtype))
         return moved("all_gather", [own]).reshape(-1)[: source.size]
@@ -90,7 +101,27 @@ class GlooTcpBackend(XlaBackend):
         super().close()
         self._runtime.close(in_use=bool(self._stuck))
 
+    def _swap(self, ranks: Sequence[int], call: Call, mine: Buffer) -> np.ndarray:
+        """The array of the other of two ranks, valid until the next call."""
+        words = as_words([np.asarray(mine).view(BYTE)], padded_size(mine.nbytes))
+        if mine.nbytes <= self._largest_swap:
+            theirs = self._run(call, recipe("shift"), words, ranks)
+        else:
+            # Of Gloo's collectives, only the all-reduce sends both ways at once. Integer sums
+            # wrap around, so taking the own words off again leaves the other rank's bits.
+            both = self._run(call, recipe("all_reduce", op=ReduceOp.SUM), words, ranks)
+            theirs = np.subtract(both, words, out=self._swapped.like(words))
+        return theirs.view(mine.dtype)[: mine.size]
+
     def _launching(
         self, ranks: Sequence[int], topic: str, deadline: Deadline
     ) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+def _fastest_kernel(dtype: np.dtype, op: ReduceOp) -> kernels.Kernel:
+    """NumPy takes several passes over 16-bit floats where the native core takes one."""
+    is_wanted = kernels.widens(dtype, op) and not core.why_missing
+    if not is_wanted or (number := find_kernel(dtype, op)) is None:
+        return kernels.kernel(dtype, op)
+    return lambda parts, out: core.combine(number, parts, len(parts), out)

@@ -148,6 +148,29 @@ COLLECTIVE(reduce_scatter, REDUCE_SCATTER)
 COLLECTIVE(all_gather, ALL_GATHER)
 COLLECTIVE(all_to_all, ALL_TO_ALL)
 
+static PyObject *py_combine(PyObject *, PyObject *args) {
+  PyObject *arrays, *result;
+  int kernel, count;
+  if (!PARSE(args, "iOiO", &kernel, &arrays, &count, &result)) return NULL;
+  Py_buffer buffers[count + 1];
+  struct views views = {buffers, 0};
+  struct span in[count], out;
+  const char *parts[count];
+  bool ready = view(&views, result, PyBUF_WRITABLE, &out) &&
+               view_each(&views, arrays, PyBUF_SIMPLE, in, count);
+  for (int i = 0; ready && i < count; i++) {
+    parts[i] = in[i].data;
+    if (in[i].bytes != out.bytes) ready = refuse("the arrays of a reduction must have one size");
+  }
+  if (ready) {
+    PyThreadState *thread = PyEval_SaveThread();
+    fastest(&kernels[kernel])(out.data, NULL, parts, count, out.bytes);
+    PyEval_RestoreThread(thread);
+  }
+  release(&views);
+  return ready ? NONE : NULL;
+}
+
 static PyObject *py_channel_bytes(PyObject *, PyObject *args) {
   int members;
   return PARSE(args, "i", &members) ? BUILD("n", channel_bytes(members)) : NULL;
@@ -283,7 +306,7 @@ EXPORT int rsdist_add_functions(PyObject *module) {
       FUNCTION(await_count, VARARGS),    FUNCTION(open_world, VARARGS),
       FUNCTION(fail_world, VARARGS),     FUNCTION(close_world, VARARGS),
       FUNCTION(stall, VARARGS),          FUNCTION(was_interrupted, VARARGS),
-      {0},
+      FUNCTION(combine, VARARGS),        {0},
   };
   return PyModule_AddFunctions(module, functions);
 }
