@@ -24,7 +24,7 @@ from examples import language_model
 from tests.network import ADDRESSES, Machines
 
 METHODS = {"plain": [], "PowerSGD, rank 4": ["--powersgd=4"], "DiLoCo, every 30": ["--diloco=30"]}
-SETTINGS = ["--batch-size=8", "--microbatches=1", "--dtype=float32"]
+SETTINGS = ["--batch-size=8", "--rate=3e-3", "--microbatches=1", "--dtype=float32"]
 BETWEEN_EVALUATIONS = 30
 
 

@@ -91,12 +91,12 @@ def for_a_slow_link(adam, args):
 
 def build(mesh, args):
     """The functions that create the state, train, evaluate and write."""
-    optimizer = optax.adamw(optax.warmup_constant_schedule(1e-3, 1e-2, 20))
+    optimizer = optax.adamw(optax.warmup_constant_schedule(args.rate / 10, args.rate, 20))
     if slow_link := args.powersgd or args.diloco:
         optimizer = for_a_slow_link(optimizer, args)
 
     def create(seed=args.seed):
-        model = GPT(args.layers, nnx.Rngs(seed))
+        model = GPT(args.layers, nnx.Rngs(jax.random.key(seed)))
         if not slow_link:
             return model, optimizer.init(model)
         # What differs between the devices has a row for each.
@@ -235,6 +235,7 @@ def parse(words=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rate", type=float, default=1e-2, help="the learning rate")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=48, help="lines, over all processes")
     parser.add_argument("--microbatches", type=int, default=2)
