@@ -100,7 +100,8 @@ def main():
     step = jax.pmap(train_step, "data")
     for epoch in range(args.epochs):
         for batch in batches(~held_out, BATCH_SIZE // jax.process_count(), epoch):
-            state = step(state, batch)
+            # With too many steps queued, XLA can deadlock on more CPU devices than cores.
+            state = jax.block_until_ready(step(state, batch))
 
     (everything,) = batches(held_out, held_out.sum())
     score, agree = rsdist.unreplicate(jax.pmap(evaluate, "data")(state, everything))

@@ -57,7 +57,7 @@ def clip_by_global_norm(
     Raises:
         ValueError: `max_norm` is not positive; from `update`, `sharded` does not fit the gradients.
 
-    Example:
+    Examples:
         >>> clip = rsdist.optax.clip_by_global_norm(2.5, "i", sharded=True)
         >>> update = rsdist.simulate(lambda grads: clip.update(grads, clip.init(grads))[0], "i")
         >>> update(jnp.array([3.0, 4.0])).tolist()
@@ -87,7 +87,7 @@ def synchronized(optimizer: Any, axis_name: AxisName) -> optax.GradientTransform
         ValueError: From `update`, if `check_vma` shows that the gradients have been reduced
             already, or a wrapper around it would let the ranks drift apart.
 
-    Example:
+    Examples:
         >>> optimizer = rsdist.optax.synchronized(optax.sgd(1.0), "i")
         >>> step = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
         >>> rsdist.simulate(step, "i")(jnp.array([[1.0, 2.0], [3.0, 6.0]]))[0].tolist()
@@ -178,7 +178,7 @@ def sharded(
         ValueError: From `init` or `update`, while tracing, if `optimizer` would compute something
             else on flat shards. Global clipping, LAMB and Adafactor would.
 
-    Example:
+    Examples:
         >>> optimizer = rsdist.optax.sharded(optax.sgd(1.0), "i")
         >>> step = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
         >>> rsdist.simulate(step, "i")(jnp.array([[1.0, 2.0], [3.0, 6.0]]))[0].tolist()
@@ -215,7 +215,7 @@ def powersgd(
         ValueError: `rank` is below 1 or `start_step` below 0; from `update`, `check_vma` shows
             that the gradients have been reduced already.
 
-    Example:
+    Examples:
         >>> optimizer = rsdist.optax.powersgd(optax.sgd(1.0), "i", rank=1)
         >>> step = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
         >>> grads = jnp.stack([jnp.full((3, 3), 1.0), jnp.full((3, 3), 3.0)])
@@ -279,7 +279,7 @@ def diloco(
         ValueError: `sync_every` is below 1; from `update`, `params` is missing, or `check_vma`
             shows that the gradients have been reduced already.
 
-    Example:
+    Examples:
         >>> optimizer = rsdist.optax.diloco(optax.sgd(1.0), optax.sgd(1.0), "i", sync_every=2)
         >>> def two_steps(grad):
         ...     w, state, path = jnp.zeros(()), optimizer.init(jnp.zeros(())), []

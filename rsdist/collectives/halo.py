@@ -35,7 +35,7 @@ def halo_exchange(
     Raises:
         ValueError: `width` is negative, or more than the rows of a leaf.
 
-    Example:
+    Examples:
         >>> extend = lambda x: rsdist.halo_exchange(x, "i", wrap=False)
         >>> rsdist.simulate(extend, "i")(jnp.array([[1, 2], [3, 4]])).tolist()
         [[0, 1, 2, 3], [2, 3, 4, 0]]

@@ -39,7 +39,7 @@ def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups =
         ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
             equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.broadcast(x, "i", root=2)
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
         [3, 3, 3]
@@ -82,7 +82,7 @@ def all_gather(
         ValueError: `axis` is out of range; or `axis_name` is not bound, or `groups` is no partition
             into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.all_gather(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2])).tolist()
         [[1, 2], [1, 2]]
@@ -122,7 +122,7 @@ def gather(
         ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
             equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.gather(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2])).tolist()
         [[1, 2], [0, 0]]
@@ -171,7 +171,7 @@ def scatter(
         ValueError: `root` is no rank; the ranks do not divide `axis`; or `axis_name` is not bound,
             or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.scatter(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([[1, 2], [0, 0]])).tolist()
         [1, 2]
@@ -218,7 +218,7 @@ def all_to_all(
         ValueError: The ranks do not divide `split_axis`; or `axis_name` is not bound, or `groups`
             is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.all_to_all(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([[1, 2], [3, 4]])).tolist()
         [[1, 3], [2, 4]]
@@ -255,7 +255,7 @@ def permute(x: PyTree, axis_name: AxisName, *, pairs: Pairs, groups: Groups = No
         ValueError: A rank in `pairs` does not exist, or sends or receives twice; or `axis_name` is
             not bound, or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.permute(x, "i", pairs=[(0, 2), (2, 0)])
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
         [3, 0, 1]
@@ -282,7 +282,7 @@ def shift(
     Raises:
         ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.shift(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
         [3, 1, 2]

@@ -35,7 +35,7 @@ def all_gather_ragged(
         ValueError: The leaves differ in their rows, or `length` exceeds them; or `axis_name` is not
             bound, or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x, length: rsdist.all_gather_ragged(x, length, "i")
         >>> x, length = jnp.array([[1, 9], [2, 3]]), jnp.array([1, 2])
         >>> values, lengths = rsdist.simulate(step, "i")(x, length)
@@ -88,7 +88,7 @@ def all_to_all_ragged(
         TypeError: `counts` or `capacity` is not made of integers.
         ValueError: The leaves differ in their rows, or `counts` does not fit the ranks or the rows.
 
-    Example:
+    Examples:
         >>> send = lambda x, counts: rsdist.all_to_all_ragged(x, counts, "i", capacity=4)
         >>> x, counts = jnp.array([[1, 2, 3], [4, 5, 6]]), jnp.array([[1, 2], [3, 0]])
         >>> rows, received = rsdist.simulate(send, "i")(x, counts)

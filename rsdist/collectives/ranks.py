@@ -29,7 +29,7 @@ def rank(axis_name: AxisName, *, groups: Groups = None) -> jax.Array:
     Raises:
         ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.rank("i") + x
         >>> rsdist.simulate(step, "i")(jnp.array([10, 10, 10])).tolist()
         [10, 11, 12]
@@ -50,7 +50,7 @@ def size(axis_name: AxisName, *, groups: Groups = None) -> int:
     Raises:
         ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.size("i") * x
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
         [3, 6, 9]
@@ -75,7 +75,7 @@ def barrier(x: PyTree, axis_name: AxisName, *, groups: Groups = None) -> PyTree:
     Raises:
         ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.barrier(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2])).tolist()
         [1, 2]

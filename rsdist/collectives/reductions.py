@@ -46,7 +46,7 @@ def all_reduce(
             equal parts.
         TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.all_reduce(x, "i", op="mean")
         >>> rsdist.simulate(step, "i")(jnp.array([1.0, 2.0, 6.0])).tolist()
         [3.0, 3.0, 3.0]
@@ -91,7 +91,7 @@ def reduce(
             equal parts.
         TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.reduce(x, "i", root=1)
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
         [1, 6, 3]
@@ -137,7 +137,7 @@ def reduce_scatter(
             partition into equal parts.
         TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.reduce_scatter(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([[1, 2], [10, 20]])).tolist()
         [11, 22]
@@ -183,7 +183,7 @@ def scan(
             equal parts.
         TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.scan(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1, 2, 3])).tolist()
         [1, 3, 6]

@@ -41,7 +41,7 @@ def all_reduce(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> x = jnp.array([dist.get_rank() + 1.0])
@@ -82,7 +82,7 @@ def reduce(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.reduce(jnp.array([dist.get_rank() + 1]), dst=0, op="max").tolist()
@@ -121,7 +121,7 @@ def reduce_scatter(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.reduce_scatter(None, [jnp.array([1, 2]), jnp.array([5])]).tolist()
@@ -155,7 +155,7 @@ def reduce_scatter_single(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.reduce_scatter_single(None, jnp.array([1, 2, 3, 4])).tolist()
@@ -192,7 +192,7 @@ def broadcast(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.broadcast(jnp.array([10 * dist.get_rank()]), src=1).tolist()
@@ -223,7 +223,7 @@ def broadcast_coalesced(group: Group, tensors: Any, buffer_size: int) -> Any:
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.broadcast_coalesced(None, [dist.get_rank(), 2.5], 2**20)
@@ -252,7 +252,7 @@ def all_gather(tensor_list: Any, tensor: Any, group: Group = None, async_op: boo
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> [x.tolist() for x in dist.all_gather(None, jnp.arange(dist.get_rank() + 1))]
@@ -284,7 +284,7 @@ def all_gather_single(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.all_gather_single(None, jnp.array([dist.get_rank(), 5])).tolist()
@@ -320,7 +320,7 @@ def gather(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.gather(10 * dist.get_rank(), dst=0)
@@ -361,7 +361,7 @@ def scatter(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.scatter(None, [jnp.array([1]), jnp.array([2])], src=1).tolist()
@@ -392,7 +392,7 @@ def all_to_all(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.all_to_all(None, [10 * dist.get_rank(), 10 * dist.get_rank() + 1])
@@ -433,7 +433,7 @@ def all_to_all_single(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.all_to_all_single(None, jnp.array([1, 2]) + 10 * dist.get_rank()).tolist()
@@ -467,7 +467,7 @@ def barrier(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.barrier(timeout=60)
@@ -493,7 +493,7 @@ def monitored_barrier(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.monitored_barrier(timeout=60)

@@ -27,7 +27,7 @@ def all_gather_object(object_list: list[Any] | None, obj: Any, group: Group = No
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.all_gather_object(None, f"rank {dist.get_rank()}")
@@ -61,7 +61,7 @@ def gather_object(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.gather_object({dist.get_rank()}, dst=0)
@@ -97,7 +97,7 @@ def broadcast_object_list(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.broadcast_object_list([f"rank {dist.get_rank()}"], src=1)
@@ -131,7 +131,7 @@ def send_object_list(
         PeerLostError: The other rank died or left.
         DistTimeoutError: The matching call did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> items = [f"rank {dist.get_rank()}"]
@@ -171,7 +171,7 @@ def recv_object_list(
         PeerLostError: The other rank died or left.
         DistTimeoutError: The matching call did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> items = [f"rank {dist.get_rank()}"]
@@ -211,7 +211,7 @@ def scatter_object_list(
         PeerLostError: A rank died or left.
         DistTimeoutError: A rank did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.scatter_object_list(None, ["first", "second"])

@@ -32,7 +32,7 @@ def send(
         PeerLostError: The other rank died or left.
         DistTimeoutError: The matching call did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.send(jnp.ones(2), dst=1) if dist.get_rank() == 0 else dist.recv(None, src=0)
@@ -63,7 +63,7 @@ def isend(
     Raises:
         ValueError: The other rank is not in the group. `wait` raises the errors of the transfer.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> other = 1 - dist.get_rank()
@@ -103,7 +103,7 @@ def recv(
         PeerLostError: The other rank died or left.
         DistTimeoutError: The matching call did not come in time.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> dist.recv(None, src=1) if dist.is_master() else dist.send(jnp.array([7]), dst=0)
@@ -137,7 +137,7 @@ def irecv(
     Raises:
         ValueError: The other rank is not in the group. `wait` raises the errors of the transfer.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> work = dist.irecv(None)
@@ -190,7 +190,7 @@ def batch_isend_irecv(p2p_op_list: list[P2POp]) -> list[Work]:
     Raises:
         ValueError: An entry is no `P2POp`. `wait` raises the errors of a transfer.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> other = 1 - dist.get_rank()

@@ -35,7 +35,7 @@ def new_subgroups(
     Raises:
         ValueError: `group_size` does not divide the ranks.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> own, _ = dist.new_subgroups(1)
@@ -73,7 +73,7 @@ def new_subgroups_by_enumeration(
     Raises:
         ValueError: A rank is in two lists, or does not exist.
 
-    Example:
+    Examples:
         On rank 0 of 2:
 
         >>> own, _ = dist.new_subgroups_by_enumeration([[1], [0]])

@@ -62,7 +62,7 @@ class DistributedSampler:
         ValueError: A number is out of range, or the launcher's variables are malformed.
         TypeError: `dataset` has no length.
 
-    Example:
+    Examples:
         >>> list(rsdist.DistributedSampler(5, num_replicas=2, rank=1, shuffle=False))
         [1, 3, 0]
     """

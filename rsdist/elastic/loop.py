@@ -53,7 +53,7 @@ def run(train: Train[T], state: Any, *, timeout: float | timedelta | None = None
         PeerLostError: Too few ranks remain. Its `state` is this rank's last committed one.
         ValueError: From `commit`, if the state is sharded or differs between the ranks.
 
-    Example:
+    Examples:
         >>> def train(state, commit):
         ...     for step in range(state["step"], 3):
         ...         state = {"step": step + 1, "total": state["total"] + 10}

@@ -61,7 +61,7 @@ def spawn(
         Exception: The one that a rank raised first, with that rank's traceback as its cause.
         PeerLostError: A rank ended without an exception, for instance by a signal.
 
-    Example:
+    Examples:
         >>> rsdist.spawn(lambda rank, scale: scale * rank, args=(10,), nprocs=2)
         [0, 10]
     """

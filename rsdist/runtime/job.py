@@ -212,7 +212,7 @@ def initialize(timeout: float | timedelta | None = None) -> None:
         DistTimeoutError: Some ranks did not come; it names them.
         PeerLostError: A rank died on the way.
 
-    Example:
+    Examples:
         >>> rsdist.initialize()
         >>> jax.process_count()  # under `rsdist run -n 4`, 4
         1
@@ -233,7 +233,7 @@ def shutdown() -> None:
     It waits for no other rank, and does nothing if there is no job. A program that simply ends need
     not call it.
 
-    Example:
+    Examples:
         >>> rsdist.initialize()
         >>> rsdist.shutdown()
         >>> jax.distributed.is_initialized()

@@ -50,7 +50,7 @@ def watchdog(seconds: float | timedelta) -> Iterator[None]:
         PeerLostError: A step failed, on any transport, and a rank is known to have died or left.
         DistTimeoutError: A collective in shared memory waited for longer than the job's timeout.
 
-    Example:
+    Examples:
         >>> step = jax.pmap(lambda x: rsdist.all_reduce(x, "i"), "i")
         >>> with rsdist.watchdog(60):
         ...     step(jnp.ones(1)).tolist()

@@ -45,7 +45,7 @@ def shard_specs(
     Raises:
         ValueError: An axis is not in the mesh, or `specs` does not fit a leaf.
 
-    Example:
+    Examples:
         >>> mesh = jax.sharding.AbstractMesh((4,), ("data",))
         >>> specs = rsdist.shard_specs([jnp.ones((512, 256)), jnp.ones(256)], mesh, "data")
         >>> specs == [jax.P(None, "data"), jax.P()]
@@ -96,7 +96,7 @@ def unshard(params: Any, specs: Any, axis_name: AxisName, *, dtype: DTypeLike | 
             `axis_name` do not adjoin.
         TypeError: `dtype` is not a float type.
 
-    Example:
+    Examples:
         >>> whole = rsdist.simulate(lambda w: rsdist.unshard(w, jax.P("i"), "i"), "i")
         >>> whole(jnp.array([[1.0, 2.0], [3.0, 4.0]]))[0].tolist()
         [1.0, 2.0, 3.0, 4.0]

@@ -31,7 +31,7 @@ def to_host(tree: Any) -> Any:
     Raises:
         TypeError: It is called inside `jit` or a map.
 
-    Example:
+    Examples:
         >>> mesh = jax.sharding.Mesh(jax.devices(), ("data",))
         >>> rsdist.to_host(rsdist.replicate({"w": jnp.arange(3)}, mesh=mesh))
         {'w': array([0, 1, 2], dtype=int32)}

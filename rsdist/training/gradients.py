@@ -45,7 +45,7 @@ def sync_gradients(grads: Any, axis_name: AxisName, wire_dtype: DTypeLike | None
     Raises:
         ValueError: `check_vma` shows that JAX has already reduced the gradients.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.sync_gradients(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1.0, 3.0])).tolist()
         [2.0, 2.0]
@@ -97,7 +97,7 @@ def value_and_grad(
         ValueError: While tracing, if `sharded` does not fit the parameters, or `microbatches` does
             not divide the batch.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: x @ rsdist.all_gather(w, "i")
         >>> step = rsdist.simulate(rsdist.value_and_grad(loss, "i", sharded=True), "i")
         >>> step(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 4.0]]))[1].tolist()

@@ -36,7 +36,7 @@ def global_norm(tree: Any, axis_name: AxisName, *, sharded: Any) -> jax.Array:
         ValueError: `sharded` does not fit `tree`, or holds bools where the map has a further axis
             and `check_vma` is off.
 
-    Example:
+    Examples:
         >>> norm = lambda tree: rsdist.global_norm(tree, "i", sharded=(True, False))
         >>> shards, copies = jnp.array([1.0, 2.0]), jnp.array([2.0, 2.0])
         >>> rsdist.simulate(norm, "i")((shards, copies)).tolist()

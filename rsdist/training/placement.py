@@ -43,7 +43,7 @@ def replicate(
         ValueError: Both `devices` and `mesh` are given, a device belongs to another process, or the
             tree holds the state of `rsdist.optax.sharded`.
 
-    Example:
+    Examples:
         >>> rsdist.replicate(jnp.arange(2), devices=jax.local_devices()[:1]).tolist()
         [[0, 1]]
     """
@@ -77,7 +77,7 @@ def unreplicate(tree: Any) -> Any:
     Raises:
         ValueError: A leaf has no leading axis of devices. `to_host` takes such arrays.
 
-    Example:
+    Examples:
         >>> rsdist.unreplicate(rsdist.replicate({"w": jnp.arange(2.0)}))
         {'w': array([0., 1.], dtype=float32)}
     """
@@ -127,7 +127,7 @@ def shard_batch(
         ValueError: The leaves and the mask differ in their number of samples, or `spec` does not
             fit them or the mesh.
 
-    Example:
+    Examples:
         With two devices or more:
 
         >>> batch, mask = rsdist.shard_batch(jnp.array([1, 2, 3]), devices=jax.devices()[:2])

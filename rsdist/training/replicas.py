@@ -28,7 +28,7 @@ def fold_in_rank(key: Any, axis_name: AxisName) -> Any:
     Raises:
         ValueError: `axis_name` is not bound.
 
-    Example:
+    Examples:
         >>> key = jax.random.key(0)
         >>> draw = lambda _: jax.random.uniform(rsdist.fold_in_rank(key, "i"))
         >>> len(set(rsdist.simulate(draw, "i")(jnp.zeros(3)).tolist()))
@@ -52,7 +52,7 @@ def replicas_agree(tree: Any, axis_name: AxisName) -> jax.Array:
     Raises:
         ValueError: `axis_name` is not bound.
 
-    Example:
+    Examples:
         >>> step = lambda x: rsdist.replicas_agree(x, "i")
         >>> rsdist.simulate(step, "i")(jnp.array([1.0, 1.5])).tolist()
         [False, False]
@@ -76,7 +76,7 @@ def nonfinite_ranks(tree: Any, axis_name: AxisName) -> jax.Array:
     Raises:
         ValueError: `axis_name` is not bound.
 
-    Example:
+    Examples:
         >>> find = rsdist.simulate(lambda x: rsdist.nonfinite_ranks(x, "i"), "i")
         >>> find(jnp.array([1.0, jnp.nan, 3.0]))[0].tolist()
         [False, True, False]
@@ -106,7 +106,7 @@ def simulate(fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
     Raises:
         ValueError: From the mapped function, if its arguments' leading axes differ.
 
-    Example:
+    Examples:
         >>> total = rsdist.simulate(lambda x: rsdist.all_reduce(x, "i"), "i")
         >>> total(jnp.ones(1000))[0].tolist()
         1000.0

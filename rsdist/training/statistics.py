@@ -28,7 +28,7 @@ def weighted_mean(x: Any, weight: ArrayLike, axis_name: AxisName) -> Any:
     Raises:
         ValueError: A leaf's shape does not start with that of `weight`.
 
-    Example:
+    Examples:
         >>> mean = rsdist.simulate(lambda x, mask: rsdist.weighted_mean(x, mask, "i"), "i")
         >>> x, mask = jnp.array([[1.0, 2.0], [6.0, 99.0]]), jnp.array([[1, 1], [1, 0]])
         >>> mean(x, mask).tolist()
@@ -65,7 +65,7 @@ def moments(
     Raises:
         ValueError: `axes` or `mask` does not fit a leaf.
 
-    Example:
+    Examples:
         >>> step = rsdist.simulate(lambda x: rsdist.moments(x, "i"), "i")
         >>> mean, variance = step(jnp.array([[1.0, 3.0], [5.0, 7.0]]))
         >>> mean.tolist(), variance.tolist()

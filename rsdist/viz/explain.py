@@ -126,7 +126,7 @@ def explain(step: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     Raises:
         TypeError: `step` cannot be compiled with these arguments.
 
-    Example:
+    Examples:
         With two devices or more:
 
         >>> step = jax.pmap(lambda x: rsdist.all_reduce(x, "i"), "i")

@@ -97,7 +97,7 @@ def show(
     Raises:
         ModuleNotFoundError: matplotlib is not installed.
 
-    Example:
+    Examples:
         >>> rsdist.viz.show("shift", jnp.array([1, 2, 3])).after.tolist()
         [3, 1, 2]
     """
