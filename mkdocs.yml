@@ -15,6 +15,7 @@ plugins:
             show_bases: false
             inherited_members: true
             merge_init_into_class: true
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             filters: ["!^_"]
 nav:
   - index.md

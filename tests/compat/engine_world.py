@@ -170,6 +170,8 @@ def jaxs_profiler_shows_each_call_with_its_shapes():
     with jax.profiler.trace(folder):
         dist.all_reduce(np.ones((3, 2), np.float32))
         dist.broadcast(jnp.ones(5), 0, async_op=True).wait()
+    # jaxlib warns about a type of its own as it reads a trace, and aborts if warnings are errors.
+    warnings.filterwarnings("ignore", "builtin type event_stats", DeprecationWarning)
     planes = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb")))).planes
     events = [event for plane in planes for line in plane.lines for event in line.events]
     assert {(e.name, dict(e.stats)["shapes"]) for e in events if e.name.startswith("rsdist:")} == {
