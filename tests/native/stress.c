@@ -29,9 +29,9 @@ static uint32_t value(int member, int number, size_t index) {
 static bool patient(void *, int, bool) { return false; }
 static bool impatient(void *, int, bool) { return true; }
 
-static void exchange(const struct call *call, int number, uint64_t dice) {
-  int kind = draw(&dice, 4), n = call->size, me = call->members[call->rank];
-  size_t length = draw(&dice, draw(&dice, 12) ? 300 : 300000), bytes = 4 * length;
+static void exchange(const struct call *call, int number, int kind, size_t length, uint64_t dice) {
+  int n = call->size, me = call->members[call->rank];
+  size_t bytes = 4 * length;
   uint32_t *in = malloc(n * bytes + 1), *out = malloc(n * bytes + 1);
   struct span pieces[MOST], outs[MOST];
   for (size_t i = 0; i < n * length; i++) in[i] = value(me, number, i);
@@ -80,6 +80,10 @@ static void *take_part(void *argument) {
   REQUIRE(all_reduce(&everyone, sum, &operand, 1) == DONE);
   REQUIRE(2 * (int)total == members * (members - 1));
 
+  /* A sum so large that two members prefetch. */
+  struct call pair = {endpoint, order, 2, me, 0, {false, patient, NULL}};
+  if (me < 2) exchange(&pair, 0, 0, (1 << 21) + 12345, dice);
+
   for (int number = 0, size = members; number < calls; number++) {
     if (!draw(&dice, 2)) {
       size = 1 + draw(&dice, members);
@@ -95,7 +99,9 @@ static void *take_part(void *argument) {
     struct call call = {endpoint, order + first, smaller(size, members - first), place - first,
                         number,   waiter};
     if (!draw(&own_dice, 40)) usleep(draw(&own_dice, 3000)); /* The others fall asleep. */
-    exchange(&call, number, draw(&dice, UINT32_MAX));
+    int kind = draw(&dice, 4);
+    size_t length = draw(&dice, draw(&dice, 12) ? 300 : 300000);
+    exchange(&call, number, kind, length, draw(&dice, UINT32_MAX));
   }
   free(endpoint);
   return NULL;

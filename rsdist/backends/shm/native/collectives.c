@@ -7,6 +7,10 @@
 #define CHUNK ((size_t)1 << 17)
 /* Up to this many bytes read by each member, saving a step is worth repeating the arithmetic. */
 #define REPEATED_BYTES ((size_t)1 << 16)
+/* Larger arrays are taken to be out of the caches. Prefetching cached ones only costs time. */
+#define CACHED_BYTES ((size_t)1 << 23)
+#define BETWEEN_PREFETCHES 512
+#define RESULT_PREFETCH_DISTANCE 8192
 
 #define TRY(expression)                   \
   do {                                    \
@@ -82,16 +86,33 @@ static bool next(struct run *run) {
   return true;
 }
 
+/* Combining waits for the other cores' caches and leaves main memory idle, so meanwhile this fetches
+ * the next chunk and the place of the result. A prefetch past the end of an array is harmless. */
+static void combine_and_prefetch(const struct call *call, kernel_function *kernel, struct run run) {
+  for (size_t at = 0; at < run.in.bytes; at += BETWEEN_PREFETCHES) {
+    uintptr_t in = (uintptr_t)run.in.data + at + chunk_bytes(call);
+    uintptr_t out = (uintptr_t)run.out + at + RESULT_PREFETCH_DISTANCE;
+    for (size_t line = 0; line < BETWEEN_PREFETCHES; line += 64) {
+      __builtin_prefetch((void *)(in + line), 0, 2);
+      if (run.out != run.in.data) __builtin_prefetch((void *)(out + line), 1, 2);
+    }
+    combine(call, kernel, part(run.in, at, BETWEEN_PREFETCHES), run.offset + at, run.out + at, NULL);
+  }
+}
+
 /* Every member reduces everything. */
 static enum status reduce_whole(const struct call *call, kernel_function *kernel,
                                 const struct operand *operands, int count) {
   size_t chunk = chunk_bytes(call), start = 0;
+  bool prefetches = operands[count - 1].end > CACHED_BYTES && !call->waiter.oversubscribed;
   do {
     struct run all = runs(operands, count, start, chunk);
     for (struct run run = all; next(&run);) publish(call, run.offset, run.in);
     TRY(step(call));
-    for (struct run run = all; next(&run);)
-      if (run.out) combine(call, kernel, run.in, run.offset, run.out, NULL);
+    for (struct run run = all; next(&run);) {
+      if (run.out && prefetches) combine_and_prefetch(call, kernel, run);
+      else if (run.out) combine(call, kernel, run.in, run.offset, run.out, NULL);
+    }
   } while ((start += chunk) < operands[count - 1].end);
   return finish(call);
 }
