@@ -1,8 +1,10 @@
 """Calls the training function in one world after another."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -193,6 +195,9 @@ def _leave_world(timeout: float) -> None:
     del job
     jax_backend.clear_backends()  # A world that failed to start may have left its own.
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        # Each world has new threads, and glibc keeps what they free in up to 8 arenas a core.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _keep_own_gpus() -> None:

@@ -73,12 +73,15 @@ def test_the_job_goes_on_down_to_its_minimum_and_then_the_survivors_save(mode):
 def test_fifty_recoveries_leave_nothing_behind(mode, shared_memory):
     counts, since = [], 0
     with campaign.running(mode, shared_memory) as job:
+        survivor = job.await_world(3, since)[0]
         while len(counts) < 2 or job.launchers[0].output.count("world size") < 50:
             ranks, since = job.await_world(3, since), time.time()
             counts.append(sum(not campaign.are_gone([pid]) for pid in helpers(job)))
-            job.strike("kill", ranks[1:], random.Random(len(counts)))
+            job.strike(
+                "kill", [pid for pid in ranks if pid != survivor], random.Random(len(counts))
+            )
         job.await_world(3, since)
-        own = [each for each in job.progress() if (each["pid"], each["size"]) == (ranks[0], 3)]
+        own = [each for each in job.progress() if (each["pid"], each["size"]) == (survivor, 3)]
         job.finish()
     early, late = own[3:8], own[-5:]
     print(early, late, counts, sep="\n")
