@@ -11,9 +11,7 @@ pytestmark = pytest.mark.slow
 # These were caught, but another line was named.
 NOT_NAMED = {
     "each block starts from the old state",
-    "no gradient through the gather",
     "gathered logits in the split cross entropy",
-    "halo over the other axis",
 }
 
 

@@ -20,8 +20,6 @@ IN_CI = {
 # These are caught, but at a line other than the marked one.
 NAMED_ELSEWHERE = {
     "replicated gain counted on every rank in the norm",
-    "no gradient through the other ranks' mean",
-    "values stay while keys go round",
     "ring turns the other way",
     "last turn left out",
     "layers of a stage reversed",
@@ -40,10 +38,11 @@ ADVICE = {
     "gathered negatives carry no gradient": "its gradient reaches the gather",
     "gathered logits given to the split loss": "none sums it over the ranks",
     "labels smoothed over a part of the vocabulary": "Average first: rsdist.all_reduce(shifted.",
-    "values stay while keys go round": "split and sent alike",
+    "values stay while keys go round": "all that belongs together is sent",
     "side input from another microbatch": "all that belongs together is sent",
     "mean over one axis of two": 'Add "y" to the axes',
     "blocks counted the other way round": "other positions",
+    "no gradient through the other ranks' mean": "Remove the stop_gradient",
     "sent backwards": "Check the direction",
 }
 

@@ -3,7 +3,7 @@
 from rsdist.planning.check import routes, sums
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import BRANCH, Node, reach
-from rsdist.planning.check.tracing import SENDS
+from rsdist.planning.check.tracing import COLLECTIVES, SENDS
 from rsdist.planning.check.twins import Twin
 
 
@@ -17,6 +17,8 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
             return origin
         unmatched = [x for x in nearest if not ranks.matches[x]]
         return _cause(unmatched[-1:], ranks) if unmatched else None
+    if cut := routes.cut(missing, ranks):
+        return cut
     scattered = [
         x for x in missing.operands if x.is_data and x.is_telling and x not in ranks.scales
     ]
@@ -36,7 +38,7 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
     # Nothing can be followed through a mask, or an operand that a right ring lacks too.
     lacks = any(x not in ranks.found and x.name != "slice" for x in scattered)
     if lacks or nodes[0].array.dtype == bool:
-        return nodes[0]
+        return routes.deserter(nodes, ranks) or nodes[0]
     return (holders and routes.laggard(nodes[0], ranks)) or _cause(nodes, ranks)
 
 
@@ -44,5 +46,5 @@ def _cause(nodes: list[Node], ranks: Matching) -> Node:
     """For values whose operands the ranks all have: what misled them, or else the first."""
     if origin := sums.misleader(nodes[0], ranks):
         return origin
-    is_collective = nodes[0].primitives & {"psum", *SENDS}
+    is_collective = nodes[0].primitives & COLLECTIVES
     return nodes[0] if is_collective else routes.misplacer(nodes, ranks) or nodes[0]

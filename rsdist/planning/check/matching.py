@@ -87,8 +87,8 @@ class Matching:
         may_add = node.is_data and node.array.dtype != bool
         ways = [
             (joins, sketch(x), pools[x.shape])
-            for joins, x in _joined(numbers(node.array), len(node.axes), slack)
-            if x.shape in pools and (may_add or "partial" not in joins)
+            for joins, x in _joined(numbers(node.array), len(node.axes), slack, [*pools])
+            if may_add or "partial" not in joins
         ]
         scales = self._factors if last_bits(node.array) else [1]
         for scale, (joins, own, (alike, *known)) in itertools.product(scales, ways):
@@ -107,15 +107,28 @@ def _pools(*twins: Twin) -> tuple[float, dict[Any, Any]]:
     return max((x.tolerance for x in twins), default=0), pools
 
 
-def _joined(x: np.ndarray, axes: int, slack: float) -> Iterator[tuple[list[str], np.ndarray]]:
-    """Each way to join the ranks, the plainest first."""
+def _joined(
+    x: np.ndarray, axes: int, slack: float, shapes: list[tuple[int, ...]]
+) -> Iterator[tuple[list[str], np.ndarray]]:
+    """Each way to join the ranks that may give one of the `shapes`, the plainest first."""
     if not axes:
-        yield [], x
+        yield from [([], x)] * (x.shape in shapes)
         return
     blocks = np.moveaxis(x, axes - 1, 0)
     agree = norm(blocks - blocks[0]) <= min(slack, 0.01) * norm(blocks) / 10
     are_terms = not agree and sum(x.any() for x in blocks) > 1
     ways = [("whole", blocks[0])] if agree else [("partial", blocks.sum(0))] if are_terms else []
-    dims = range(axes - 1, x.ndim - 1) if len(blocks) > 1 else ()
-    for join, joined in ways + [("split", np.concatenate(list(blocks), dim)) for dim in dims]:
-        yield from (([*joins, join], y) for joins, y in _joined(joined, axes - 1, slack))
+    for dim in range(axes - x.ndim, 0) if len(blocks) > 1 else ():
+        lengths = {shape[dim] for shape in shapes if len(shape) == x.ndim - axes}
+        ways += [("split", y) for y in _end_to_end(blocks, dim, lengths)]
+    for join, joined in ways:
+        yield from (([*joins, join], y) for joins, y in _joined(joined, axes - 1, slack, shapes))
+
+
+def _end_to_end(blocks: np.ndarray, dim: int, lengths: set[int]) -> Iterator[np.ndarray]:
+    """Blocks with halos give one of the `lengths` if they overlap, and must then agree there."""
+    parts, own = np.moveaxis(blocks, dim, 1), blocks.shape[dim]
+    for overlap in sorted({max(len(parts) * own - n, 0) // (len(parts) - 1) for n in lengths}):
+        heads, tails = parts[1:, :overlap], parts[:-1, own - overlap :]
+        if not overlap or (overlap < own and heads.any() and np.array_equal(heads, tails)):
+            yield np.moveaxis(np.concatenate([parts[0], *parts[1:, overlap:]]), 0, dim)

@@ -15,6 +15,8 @@ _REDUCTIONS = SUMS | {"reduce_max", "reduce_min", "argmax", "argmin", "sort", "t
 _TEXTS = {
     "random": "draws random numbers, as for dropout, for each rank of {over}.\nPass in a key for "
     "each example and jax.vmap over them, or draw for the whole array and take this rank's block.",
+    "cut": "keeps the gradient from crossing between the ranks of {over}.\nRemove the "
+    "stop_gradient: a collective's derivative returns to each rank what it is owed.",
     "partial": "leaves a partial {kind} over {over}, and the ranks are not joined.\n{fix}.",
     "added": "adds a partial {kind} over {over} (line {line}) to a value that is whole on each "
     "rank.\n{fix}.",
@@ -48,6 +50,7 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     data = [ranks.matches[x] for x in node.operands if x.is_data]
     cases = {
         "random": "random_bits" in names,
+        "cut": "stop_gradient" in names and not match,
         "partial": term is node,
         "scaled": match and match.scale != 1,
         "map": "shard_map" in names,

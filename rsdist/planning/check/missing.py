@@ -31,9 +31,15 @@ def first_missing(results: Sequence[Twin], twins: list[Twin], ranks: Matching) -
 
 def _cleared(twins: list[Twin], ranks: Matching) -> set[Twin]:
     """A right step lacks many values, as ring attention does its weights, but not their results."""
-    cleared = set[Twin]()
+    cleared, used, doubted = set[Twin](), set[Twin](), set[Twin]()
     for twin in reversed(twins):
-        if (twin in cleared or _vouches(twin, ranks)) and not twin.primitives & _FORGIVES:
+        # What only right values use is not at fault, even if they ignore a part of it.
+        if twin in used and twin not in doubted and twin not in ranks.scales:
+            cleared.add(twin)
+        is_right = twin in cleared or _vouches(twin, ranks)
+        alike = [x for x in twin.operands if x.site.backward == twin.site.backward and x.is_data]
+        (used if twin in cleared or (is_right and twin in ranks.scales) else doubted).update(alike)
+        if is_right and not twin.primitives & _FORGIVES:
             lacking = [x for x in twin.operands if x not in ranks.found or not x.is_telling]
             # To have a value among others does not show that its mask keeps the others out.
             is_loose = twin in ranks.found and twin not in ranks.scales

@@ -5,7 +5,7 @@ import itertools
 
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node, reach
-from rsdist.planning.check.tracing import SENDS
+from rsdist.planning.check.tracing import COLLECTIVES, SENDS
 from rsdist.planning.check.twins import Heap, Twin
 
 _ARITHMETIC = {"add", "add_any", "sub", "mul", "div", "max", "min", "dot_general"}
@@ -37,6 +37,17 @@ def laggard(node: Node, ranks: Matching) -> Node | None:
     return next(iter(reach(node.operands, lags)), None)
 
 
+def deserter(nodes: list[Node], ranks: Matching) -> Node | None:
+    """The send that changes one factor of a product in each turn, and leaves the other behind."""
+    fixed = [x for x in nodes[0].operands if all(x in y.operands for y in nodes)]
+    joins = [y for x in fixed if x.is_data and (match := ranks.matches[x]) for y in match.joins]
+    is_sent = any(x.primitives & SENDS for x in nodes[-1].operands)
+    if len(nodes) > 1 and nodes[0].name == "dot_general" and "split" in joins and not is_sent:
+        lost = reach(nodes, lambda x: not ranks.matches[x])
+        return next((x for x in lost if x.name == "ppermute"), None)
+    return None
+
+
 def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
     """The likeliest of what places their operands: an offset, a write, a send, a choice by rank."""
 
@@ -58,3 +69,19 @@ def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
     firsts = [x for x in firsts if x.is_data or len(set(x.array.flat[:64])) > 1]
     firsts = [] if "reduce_sum" in nodes[0].primitives else firsts
     return next(iter(offsets + writes + sends + ranked + firsts), None)
+
+
+def cut(missing: Twin, ranks: Matching) -> Node | None:
+    """A `stop_gradient` at a collective, in the part of the step whose gradient is `missing`."""
+    own = [x for x, match in ranks.matches.items() if not (match or x.site.backward)]
+    for stop in (x for x in own if missing.site.backward and "stop_gradient" in x.primitives):
+        part = {stop}
+        for node in own:
+            if part.intersection(node.operands):
+                part.add(node)
+        part.update(reach([stop], lambda x: not ranks.matches[x]))
+        near = [x for x in ranks.matches if x.site.line == stop.site.line or stop in x.operands]
+        is_sent = any(x.primitives & COLLECTIVES for x in near + stop.operands)
+        if is_sent and any(x.site.line == missing.site.line for x in part):
+            return stop
+    return None

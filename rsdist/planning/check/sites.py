@@ -27,6 +27,10 @@ class Site:
     backward: bool = False
     callers: tuple["Site", ...] = dataclasses.field(default=(), compare=False)
 
+    @property
+    def line(self) -> tuple[str | None, int | None]:
+        return self.filename, self.lineno
+
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:

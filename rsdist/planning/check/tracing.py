@@ -15,6 +15,7 @@ from rsdist.planning.check.sites import Site, equations, site_of
 
 SUMS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "reduce_sum", "cumsum", "fft"}
 SENDS = {"ppermute", "all_to_all", "all_gather", "all_gather_invariant"}
+COLLECTIVES = {"psum", *SENDS}
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _EFFECTS = {"pure_callback", "io_callback", "swap", "addupdate"}
 _TURNS = 32  # of a `while_loop`. Later ones run unseen.
