@@ -1,22 +1,18 @@
 """Several ranks on each of several machines: shared memory within them, Gloo between them."""
 
-from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
-from functools import partial
 
 import numpy as np
 
 from rsdist.backends import fallbacks, kernels
 from rsdist.backends.base import BaseBackend
-from rsdist.backends.buffers import BYTE, Buffer, Out, deliver, empty
+from rsdist.backends.buffers import BYTE, NOTHING, Buffer, Out, deliver, empty
 from rsdist.backends.call import Call
 from rsdist.backends.shm.backend import ShmBackend
 from rsdist.backends.shm.discovery import Machines
 from rsdist.backends.xla.gloo import SMALL, GlooTcpBackend
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.peers import Peers
-from rsdist.control.worker import Worker
 
 _PART = 1 << 21
 
@@ -30,7 +26,7 @@ class TieredBackend(GlooTcpBackend):
     def __init__(self, peers: Peers, host: str, cache_size: int, machines: Machines) -> None:
         super().__init__(peers, host, cache_size)
         self._machines, self._here = machines.ranks, machines.here
-        self._local, self._network_thread = ShmBackend(peers, machines), Worker("network")
+        self._local = ShmBackend(peers, machines)
         self.mail = self._local.mail
 
     def begin(self, call: Call) -> None:
@@ -38,22 +34,17 @@ class TieredBackend(GlooTcpBackend):
         self._local.begin(call)
 
     def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
-        """In parts, so that a machine sums and hands out two while a third crosses the network."""
+        """In parts, so that the subtotals of a huge array take little memory."""
         self.enter()
         out = empty(source.size, source.dtype) if out is None else out
         # Rounding or dividing a machine's subtotal would change the result.
         wide, length = kernels.accumulator(source.dtype), _PART // source.itemsize
-        crossing: deque[tuple[np.ndarray, Future[Buffer] | None]] = deque()
         for start in range(0, source.size, length):
             part = source[start : start + length].astype(wide, copy=False)
             subtotal = fallbacks.reduce(self._local, part, _undivided(op), 0, None)
-            cross = partial(self._cross, subtotal, op, source.dtype)
-            total = self._network_thread.start(cross) if self._local.rank == 0 else None
-            crossing.append((out[start : start + length].view(BYTE), total))
-            if len(crossing) > 1:
-                self._hand_out(*crossing.popleft())
-        if crossing:
-            self._hand_out(*crossing.popleft())
+            total = self._cross(subtotal, op, source.dtype) if self._local.rank == 0 else NOTHING
+            result = out[start : start + length].view(BYTE)
+            deliver(self._local.broadcast(total.view(BYTE), result.size, 0, result), result)
         return out
 
     def broadcast(self, source: Buffer, size: int, root: int, out: Out) -> Buffer:
@@ -67,10 +58,6 @@ class TieredBackend(GlooTcpBackend):
 
     def carrier(self, peer: int) -> BaseBackend:
         return self._local if peer in self._here else self
-
-    def close(self) -> None:
-        self._network_thread.close()
-        super().close()
 
     def _cross(self, subtotal: np.ndarray, op: ReduceOp, dtype: np.dtype) -> np.ndarray:
         """The result in `dtype`, from a subtotal of each machine."""
@@ -88,12 +75,6 @@ class TieredBackend(GlooTcpBackend):
         if subtotal.size * dtype.itemsize > SMALL and kernels.widens(dtype, op):
             return self.reduce_in_pieces(leaders, subtotal, combine)
         return finished(self.all_reduce_among(leaders, subtotal, _undivided(op), None))
-
-    def _hand_out(self, out: np.ndarray, total: Future[Buffer] | None) -> None:
-        if total is None:
-            self._local.broadcast(None, out.size, 0, out)
-        else:
-            deliver(self._local.broadcast(total.result().view(BYTE), out.size, 0, None), out)
 
 
 def _undivided(op: ReduceOp) -> ReduceOp:
