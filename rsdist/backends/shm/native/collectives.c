@@ -196,9 +196,9 @@ static struct span piece(const struct move *move, int rank) {
 }
 
 /* Writing a large result past the caches saves reading its place from main memory first. */
-static void deliver(const struct move *move, struct span to, char *from, struct span ahead) {
+static void deliver(const struct move *move, struct span to, char *from) {
   if (move->received > CACHED_BYTES && !overlaps(&to, 1, (struct span){from, to.bytes}))
-    copy_past_caches(to, from, ahead);
+    copy_past_caches(to, from);
   else get(to, from);
 }
 
@@ -211,12 +211,11 @@ static enum status copy_twice(const struct call *call, const struct move *move) 
     for (int rank = 0; move->scatters && rank < call->size; rank++)
       if (rank != me) publish(call, lane_for(call, me, rank), part(piece(move, rank), start, most));
     TRY(step(call));
-    deliver(move, part(move->outs[me], start, most), own.data, (struct span){0});
+    deliver(move, part(move->outs[me], start, most), own.data);
     for (int rank = 0; rank < call->size; rank++) {
       if (rank == me) continue;
       char *from = (char *)slot_of(call, rank) + (move->scatters ? lane_for(call, rank, me) : 0);
-      struct span ahead = part(piece(move, rank), start + most, most);
-      deliver(move, part(move->outs[rank], start, most), from, ahead);
+      deliver(move, part(move->outs[rank], start, most), from);
     }
   } while ((start += most) < move->longest);
   return DONE;
@@ -237,7 +236,7 @@ static enum status copy_once(const struct call *call, const struct move *move, b
     const struct offer *offer = (const struct offer *)slot_of(call, rank);
     has_read = read_from(&offer->process, offer->pieces[call->rank], move->outs[rank]);
   }
-  deliver(move, move->outs[call->rank], piece(move, call->rank).data, (struct span){0});
+  deliver(move, move->outs[call->rank], piece(move, call->rank).data);
   *own_slot(call) = has_read;
   TRY(step(call));
   for (int rank = 0; rank < call->size; rank++)

@@ -16,8 +16,6 @@
 /* The first calls try both ways, and later ones now and then the slower. A trial is two calls in a
  * row, since the first finds the data in the caches where the other way has left it. */
 enum { TRIAL = 2, BETWEEN_TRIALS = 64 };
-/* The CPU's own prefetching stops at the end of each page. */
-enum { PREFETCH_DISTANCE = 1024 };
 
 void identify(struct process *process) { *process = (struct process){getpid(), now(), process}; }
 
@@ -34,19 +32,14 @@ bool read_from(const struct process *process, const char *from, struct span to) 
   return true;
 }
 
-void copy_past_caches(struct span to, const char *from, struct span ahead) {
+void copy_past_caches(struct span to, const char *from) {
   size_t at = 0;
 #if defined(__x86_64__)
   if ((at = smaller(-(uintptr_t)to.data % 64, to.bytes))) memcpy(to.data, from, at);
-  for (; at + 64 <= to.bytes; at += 64) {
-    __builtin_prefetch((void *)((uintptr_t)from + at + PREFETCH_DISTANCE));
-    if (at < ahead.bytes) __builtin_prefetch(ahead.data + at, 0, 2);
+  for (; at + 64 <= to.bytes; at += 64)
     for (size_t i = at; i < at + 64; i += 16)
       _mm_stream_si128((__m128i *)(to.data + i), _mm_loadu_si128((const __m128i *)(from + i)));
-  }
   _mm_sfence();
-#else
-  (void)ahead;
 #endif
   if (at < to.bytes) memcpy(to.data + at, from + at, to.bytes - at);
 }

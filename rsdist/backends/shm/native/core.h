@@ -62,8 +62,8 @@ void identify(struct process *process);
  * has ended, or its id means another one here. */
 bool read_from(const struct process *, const char *from, struct span to);
 
-/* Copies to main memory. Meanwhile it fetches `ahead` into the cache. */
-void copy_past_caches(struct span to, const char *from, struct span ahead);
+/* Copies straight to main memory. */
+void copy_past_caches(struct span to, const char *from);
 
 /* From this size on, either of those may be quicker than plain copies through shared memory. That
  * depends on whether the cores share a cache, and on the size of the pages, so it is timed. */

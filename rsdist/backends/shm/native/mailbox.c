@@ -88,7 +88,7 @@ int put(struct mailbox *mailbox, unsigned in_use, int dst, uint64_t key, struct 
   own->address = stays ? contents.data : NULL, own->label_bytes = label.bytes;
   uint64_t start = is_timed ? now() : 0;
   struct span body = {own->body, stays ? 0 : contents.bytes};
-  if (is_other_way) copy_past_caches(body, contents.data, (struct span){0});
+  if (is_other_way) copy_past_caches(body, contents.data);
   else if (body.bytes) memcpy(body.data, contents.data, body.bytes);
   own->copying = is_timed ? 1 + now() - start : 0;
   memcpy(label_of(own).data, label.data, label.bytes);
