@@ -124,8 +124,6 @@ uint32_t progress(const struct call *call) { return call->endpoint->progress; }
 
 struct history *history(const struct call *call) { return &call->endpoint->history; }
 
-_Alignas(128) struct tally compiled_tallies[TALLY_ROWS][TALLY_KINDS];
-
 uint64_t take_waiting(const struct call *call) {
   uint64_t waiting = call->endpoint->waiting;
   call->endpoint->waiting = 0;

@@ -129,9 +129,6 @@ struct tally {
 uint64_t take_waiting(const struct call *call);
 /* Adds a call that began at `start`. Of one that is not DONE, it adds only the time. */
 void count_call(struct tally *, const struct call *, enum status, uint64_t start, size_t bytes);
-/* Those of compiled steps, by the kinds of handler.c. Devices use different rows where they can. */
-enum { TALLY_ROWS = 16, TALLY_KINDS = 16 };
-extern struct tally compiled_tallies[TALLY_ROWS][TALLY_KINDS];
 
 /* A collective is `begin`, then steps, then `finish`. In a step a member fills its own slot, calls
  * `step`, and reads the others' slots. */

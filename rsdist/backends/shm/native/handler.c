@@ -62,13 +62,12 @@ static enum status attempt(struct task *task) {
   }
   task->call.waiter = (struct waiter){task->port->oversubscribed, gives_up, task};
   if (world_failure()) return ABORTED;
-  struct tally *tallies = compiled_tallies[task->call.members[task->call.rank] % TALLY_ROWS];
   uint64_t start = now(), bytes = 0;
   for (int64_t i = 0; i < plan->operands; i++) bytes += plan->bytes[i];
   enum status status = plan->kind == MEET
                            ? meet(&task->call, plan->channel)
                            : run_plan(&task->call, plan, task->group, task->ins, task->outs);
-  count_call(&tallies[plan->kind], &task->call, status, start, bytes);
+  count_call(&compiled_tallies[plan->kind], &task->call, status, start, bytes);
   return status;
 }
 

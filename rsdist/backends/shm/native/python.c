@@ -165,14 +165,8 @@ static PyObject *py_kernel_names(PyObject *, PyObject *) {
 
 static PyObject *py_compiled_tallies(PyObject *, PyObject *) {
   PyObject *sums = PyList_New(0);
-  for (int kind = 0; kind < TALLY_KINDS; kind++) {
-    unsigned long long calls = 0, bytes = 0, waiting = 0, moving = 0;
-    for (int row = 0; row < TALLY_ROWS; row++) {
-      struct tally *each = &compiled_tallies[row][kind];
-      calls += each->calls, bytes += each->bytes, waiting += each->waiting, moving += each->moving;
-    }
-    sums = append(sums, BUILD("KKKK", calls, bytes, waiting, moving));
-  }
+  for (struct tally *each = compiled_tallies; each < compiled_tallies + TALLY_KINDS; each++)
+    sums = append(sums, BUILD("KKKK", each->calls, each->bytes, each->waiting, each->moving));
   return sums;
 }
 

@@ -19,6 +19,7 @@ static uint64_t stalls_reported;
 static _Atomic int running;
 static _Atomic bool failed = true;
 static char failure[8192];
+_Alignas(128) struct tally compiled_tallies[TALLY_KINDS];
 
 static void free_ports(void) {
   for (int i = 0; world.ports && i < world.channels * world.process.count; i++) {

@@ -18,6 +18,10 @@ struct stall {
   int awaited_count;
 };
 
+/* The calls of all devices, by the kinds of plan.h. */
+enum { TALLY_KINDS = 16 };
+extern struct tally compiled_tallies[TALLY_KINDS];
+
 /* One device's use of one channel. */
 struct port {
   sem_t vacant;
