@@ -39,19 +39,14 @@ class Scratch:
     def __init__(self) -> None:
         self._memory = NOTHING
 
-    def like(self, buffer: np.ndarray) -> np.ndarray:
-        """Room for `buffer`, valid until the next call."""
-        if buffer.nbytes > MOST_KEPT:
-            return empty(buffer.size, buffer.dtype)
-        if self._memory.size < buffer.nbytes:
-            self._memory = empty(buffer.nbytes)
-        return self._memory[: buffer.nbytes].view(buffer.dtype)
-
     def aligned(self, buffer: np.ndarray) -> np.ndarray:
-        """`buffer`, or a copy of it where JAX would otherwise make one."""
+        """`buffer`; or where JAX would otherwise make one, a copy, valid until the next call."""
         if buffer.nbytes < _WORTH_ALIGNING or not buffer.ctypes.data % ALIGNMENT:
             return buffer
-        return deliver(buffer, self.like(buffer))
+        memory = self._memory if self._memory.size >= buffer.nbytes else empty(buffer.nbytes)
+        if memory.size <= MOST_KEPT:
+            self._memory = memory
+        return deliver(buffer, memory[: buffer.nbytes].view(buffer.dtype))
 
 
 @functools.cache

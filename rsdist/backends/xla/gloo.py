@@ -12,7 +12,7 @@ import numpy as np
 
 from rsdist import _jax_private
 from rsdist.backends import fallbacks, kernels
-from rsdist.backends.buffers import BYTE, Buffer, Out, Scratch, deliver
+from rsdist.backends.buffers import BYTE, Buffer, Out, deliver
 from rsdist.backends.xla.backend import STREAMS, XlaBackend, as_words
 from rsdist.backends.xla.coordination import Coordination, leak
 from rsdist.backends.xla.programs import padded_size
@@ -45,7 +45,6 @@ class GlooTcpBackend(XlaBackend):
         devices = self._client.devices()
         super().__init__(peers, [devices[stream :: len(STREAMS)] for stream in STREAMS], cache_size)
         self._largest_swap = _LARGEST_SWAP_ON_LOOPBACK if gloo.loopback else SMALL
-        self._swapped = Scratch()
 
     def all_reduce_among(
         self, ranks: Sequence[int], source: Buffer, op: ReduceOp, out: Out
@@ -94,14 +93,13 @@ class GlooTcpBackend(XlaBackend):
         gc.collect()
 
     def _swap(self, ranks: Sequence[int], sent: Buffer, kept: Buffer) -> list[Buffer]:
-        """`kept` and what the other of two ranks sent, in rank order, valid until the next call."""
+        """`kept` and what the other of two ranks sent, in rank order."""
         words = as_words([sent.view(BYTE)], padded_size(sent.nbytes))
         if sent.nbytes <= self._largest_swap:
             theirs = self._run("shift", words, ranks)
         else:
             # Of Gloo's collectives, only the all-reduce sends both ways at once. Integer sums
             # wrap around, so taking the own words off again leaves the other rank's bits.
-            both = self._run("all_reduce", words, ranks, op=ReduceOp.SUM)
-            theirs = np.subtract(both, words, out=self._swapped.like(words))
+            theirs = self._run("all_reduce", words, ranks, op=ReduceOp.SUM) - words
         theirs = theirs.view(sent.dtype)[: sent.size]
         return [kept, theirs] if self.rank == ranks[0] else [theirs, kept]
