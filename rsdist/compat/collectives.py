@@ -140,7 +140,7 @@ def broadcast_coalesced(group: Group, tensors: Any, buffer_size: int) -> Any:
     if buffer_size < 1:
         raise ValueError(f"buffer_size must be a positive number of bytes, not {buffer_size}.")
     comm = communicator(group, "broadcast_coalesced")
-    return comm and fixed_size.broadcast_in_buckets(comm, tensors, 0, False, int(buffer_size))
+    return comm and fixed_size.broadcast(comm, tensors, 0, False, int(buffer_size))
 
 
 def all_gather(tensor_list: Any, tensor: Any, group: Group = None, async_op: bool = False) -> Any:

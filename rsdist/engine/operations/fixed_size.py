@@ -31,15 +31,11 @@ def barrier(comm: Communicator, async_op: bool, timeout: float | None = None) ->
     return comm.run(call_for("barrier", timeout=timeout or None), task, async_op, (), repeatable)
 
 
-def broadcast(comm: Communicator, tensor: Any, root: Any, async_op: bool) -> Any:
-    if not async_op and comm.repeat("broadcast", root, tensor, tensor):
-        return tensor
-    return broadcast_in_buckets(comm, tensor, root, async_op, None)
-
-
-def broadcast_in_buckets(
-    comm: Communicator, tensor: Any, root: Any, async_op: bool, bucket_bytes: int | None
+def broadcast(
+    comm: Communicator, tensor: Any, root: Any, async_op: bool, bucket_bytes: int | None = None
 ) -> Any:
+    if not (async_op or bucket_bytes) and comm.repeat("broadcast", root, tensor, tensor):
+        return tensor
     root = checked_rank(comm.size, root, "broadcast: root")
     arrays = PackedTree(tensor, "broadcast: tensor")
     settings = [f"root={comm.peers.members[root]}"]
