@@ -14,7 +14,8 @@ from rsdist.backends.xla.gloo import SMALL, GlooTcpBackend
 from rsdist.collectives.ops import ReduceOp
 from rsdist.control.peers import Peers
 
-_PART = 1 << 21
+# The network idles while a machine sums a part and hands it out, so parts are few.
+_PART = 1 << 23
 
 
 class TieredBackend(GlooTcpBackend):

@@ -115,7 +115,7 @@ def test_each_compiled_byte_crosses_once_between_unequal_machines(machines):
 
 
 def bytes_cross_once():
-    world, x = dist.init_process_group("gloo"), np.ones(2 << 20, np.float32)
+    world, x = dist.init_process_group("gloo"), np.ones(5 << 20, np.float32)
     assert world._comm.backend.transport == TIERED
     assert world._comm.peers.control.address == ADDRESSES[world.rank // 2]
     with pytest.raises(dist.BackendUnavailableError, match="ranks 0 and 1; ranks 2 and 3"):
@@ -123,8 +123,8 @@ def bytes_cross_once():
     assert dist.get_process_group_ranks(dist.new_subgroups()[0]) == [world.rank & 2, world.rank | 1]
     assert 1 <= sent_by_all_reduce(x) < 1.1 and (x == 4).all()
     # Sums of these are exact in float32, and not in bfloat16.
-    # The first part of 2 MiB has an even length, and the last an odd one.
-    rows = np.random.default_rng(0).integers(-255, 256, (4, (2 << 20) + 3)).astype(np.float32)
+    # The first part of 8 MiB has an even length, and the last an odd one.
+    rows = np.random.default_rng(0).integers(-255, 256, (4, (4 << 20) + 3)).astype(np.float32)
     for op, group, ranks, least in [
         ("sum", world, [0, 1, 2, 3], 1.5),
         ("mean", dist.new_group([0, 1, 2]), [0, 1, 2], 1.5),
