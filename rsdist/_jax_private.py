@@ -10,7 +10,6 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
 from typing import Any
 
 from jaxlib import _jax, xla_client
@@ -154,15 +153,10 @@ def ask_coordinator(question: Callable[[Any], list[Any]]) -> list[Any]:
 
 
 def answer_preemption(is_reached: Callable[[int], bool]) -> Changes:
-    """For `reached_preemption_sync_point`, which in a world of one would ask no manager."""
-    from jax._src.distributed import global_state
     from jax.experimental import multihost_utils
 
-    manager = SimpleNamespace(reached_sync_point=is_reached, shutdown=lambda: None)
-    asking = _redirect(
-        multihost_utils.reached_preemption_sync_point, lambda step_id: is_reached(step_id)
-    )
-    return [*asking, (global_state, "preemption_sync_manager", manager)]
+    ask = multihost_utils.reached_preemption_sync_point
+    return _redirect(ask, lambda step_id: is_reached(step_id))
 
 
 def without_source_locations() -> AbstractContextManager[None]:

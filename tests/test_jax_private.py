@@ -54,15 +54,11 @@ def coordinate():
 
 
 def test_the_question_of_preemption_can_be_answered():
-    from jax._src.distributed import global_state
     from jax.experimental import multihost_utils
 
-    assert "preemption_sync_manager" in inspect.getsource(
-        multihost_utils.reached_preemption_sync_point
-    )
+    ask = multihost_utils.reached_preemption_sync_point
     with patched(_jax_private.answer_preemption(lambda step: step == 7)):
-        assert multihost_utils.reached_preemption_sync_point(7)
-        assert global_state.preemption_sync_manager.reached_sync_point(7)
+        assert ask(7) and ask(step_id=7) and not ask(6)
     assert not multihost_utils.reached_preemption_sync_point(7)
 
 
