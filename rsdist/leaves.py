@@ -210,7 +210,7 @@ def is_float(leaf: Any) -> bool:
     if isinstance(leaf, loaded("torch", "Tensor")):
         return leaf.is_floating_point() or leaf.is_complex()
     if hasattr(leaf, "dtype"):
-        return _is_inexact(leaf.dtype)
+        return jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
     return isinstance(leaf, float | complex)
 
 
@@ -283,11 +283,6 @@ def _hidden_arrays(leaf: Any) -> Iterator[bool]:
             yield isinstance(value, jax.Array) or is_float(value)
         elif not (callable(value) and hasattr(value, "__wrapped__")):
             waiting += gc.get_referents(value)
-
-
-@functools.cache
-def _is_inexact(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
 def _is_numeric(leaf: Any) -> bool:

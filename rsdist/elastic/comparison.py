@@ -1,7 +1,6 @@
 """Finds where two copies of a state differ by more than rounding."""
 
 import enum
-import functools
 import math
 import pickle
 import zlib
@@ -33,7 +32,8 @@ class Unpicklable(str):
 
 
 def is_plain_array(thing: Any) -> bool:
-    return type(thing) in (np.ndarray, np.memmap) and _is_numeric(thing.dtype)
+    is_plain = type(thing) in (np.ndarray, np.memmap)
+    return is_plain and (jnp.issubdtype(thing.dtype, np.number) or thing.dtype == np.bool_)
 
 
 def is_dense(tensor: Any) -> bool:
@@ -138,8 +138,3 @@ def _summary(thing: Any) -> tuple[str, list[float], float]:
     rounding = np.clip(4 * (eps or float(jnp.finfo(array.dtype).eps)), 1e-4, 1 / 32)
     text = f"{array.shape} {zlib.crc32(special.astype(np.uint8).data)}"
     return text, sums.tolist(), float(rounding * np.linalg.norm(numbers))
-
-
-@functools.cache
-def _is_numeric(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, np.number) or dtype == np.bool_

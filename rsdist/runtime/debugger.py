@@ -11,16 +11,11 @@ def variables(descriptor: int) -> dict[str, str]:
     return {"PYTHONBREAKPOINT": f"{__name__}.set_trace", _DESCRIPTOR: str(descriptor)}
 
 
-def take_input() -> None:
-    """Makes the launcher's input this process's, if it is not yet."""
-    if descriptor := os.environ.pop(_DESCRIPTOR, None):
-        os.dup2(int(descriptor), 0)
-
-
 def set_trace(header: str = "") -> None:
     import pdb
 
-    take_input()
+    if descriptor := os.environ.pop(_DESCRIPTOR, None):
+        os.dup2(int(descriptor), 0)
     debugger = pdb.Pdb()
     if header:
         debugger.message(header)

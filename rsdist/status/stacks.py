@@ -35,8 +35,6 @@ class Frame(NamedTuple):
 
 def printable(text: str) -> str:
     """With escapes for the characters that a terminal would obey."""
-    if text.isprintable():
-        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
