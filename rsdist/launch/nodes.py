@@ -38,12 +38,11 @@ class Nodes:
     Attributes:
         name: This launcher's name in the protocol.
         view: The latest.
-        lines: What node 0 has said, and this launcher has yet to print.
     """
 
     def __init__(self, spec: JobSpec, check: Callable[[], None]) -> None:
         self._spec, self._check = spec, check
-        self.view, self.lines = View(), deque[str]()
+        self.view = View()
         self._outbox: deque[Sequence[Sequence[Any]]] = deque()
         self._wake, self._is_closing = threading.Event(), False
 
@@ -149,12 +148,7 @@ class Nodes:
 
     def _await(self, is_over: Callable[[View], object]) -> None:
         start = time.monotonic()
-        while True:
-            is_last = is_over(self.view)
-            while self.lines:
-                say(self.lines.popleft())
-            if is_last:
-                return
+        while not is_over(self.view):
             self._check()
             self._wake.set()
             time.sleep(min(0.0005 + (time.monotonic() - start) / 20, POLL_SECONDS))
@@ -175,7 +169,8 @@ class Nodes:
                 else:
                     store.add(f"{PREFIX}/beat/{self.name}", 1)
                 while view := views.next(0):
-                    self.lines.extend(view.lines)
+                    for line in view.lines:
+                        say(line)
                     self.view = view
         except Exception as error:
             if not self.view.outcome:  # Node 0 may go once it has told the outcome.

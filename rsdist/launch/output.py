@@ -33,21 +33,48 @@ class Console:
     def __init__(self) -> None:
         self.unwritten, self.has_no_reader = 0, False
         self._queue: deque[tuple[IO[str], str]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
+        # The source whose line is open, and whether that line was just returned to its start.
+        self._open: Source | None = None
+        self._returned = False
 
-    def write(self, stream: IO[str] | None, text: str) -> None:
-        if stream is not None:
-            with self._lock:
-                self._queue.append((stream, text))
-                self.unwritten += len(text)
-                if self._thread is None:
-                    self._thread = threading.Thread(target=self._work, daemon=True)
-                    self._thread.start()
+    def show(self, source: "Source", pieces: list[str]) -> None:
+        with self._lock:
+            if self._open is not source:
+                self.end_line()
+            text = []
+            for piece in pieces:
+                # A progress bar returns to the start of its line, and so needs its tag again.
+                fresh = self._open is None or (self._returned and piece.strip("\r\n"))
+                text.append(source.tag + piece if fresh else piece)
+                self._open = None if piece[-1] == "\n" else source
+                self._returned = piece[-1] == "\r"
+            self._put(getattr(sys, source.stream), "".join(text))
+
+    def say(self, message: str) -> None:
+        """Writes a line of the launcher's own, from any thread."""
+        with self._lock:
+            self.end_line()
+            self._put(sys.stderr, f"rsdist: {message}\n")
+
+    def end_line(self) -> None:
+        with self._lock:
+            if self._open is not None:
+                self._put(getattr(sys, self._open.stream), "\n")
+                self._open = None
 
     def flush(self) -> None:
         while thread := self._thread:
             thread.join()
+
+    def _put(self, stream: IO[str] | None, text: str) -> None:
+        if stream is not None:
+            self._queue.append((stream, text))
+            self.unwritten += len(text)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, daemon=True)
+                self._thread.start()
 
     def _work(self) -> None:
         while True:
@@ -78,6 +105,7 @@ def _write(stream: IO[str], text: str) -> None:
 
 
 console = Console()
+say = console.say
 
 
 class Source:
@@ -110,9 +138,6 @@ class Relay:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        # The source whose line is open, and whether that line was just returned to its start.
-        self._open: Source | None = None
-        self._returned = False
 
     def add(self, source: Source) -> None:
         self._selector.register(source.pipe, selectors.EVENT_READ, source)
@@ -138,17 +163,12 @@ class Relay:
             if not self.pump(0):
                 return
 
-    def say(self, message: str) -> None:
-        """Writes a line of the launcher's own."""
-        self._end_line()
-        say(message)
-
     def close(self) -> None:
         try:
             self.drain()
             for key in self._selector.get_map().values():
                 self._show_unfinished(key.data)
-            self._end_line()
+            console.end_line()
         finally:
             for key in self._selector.get_map().values():
                 key.data.close()
@@ -178,23 +198,5 @@ class Relay:
 
     def _show(self, source: Source, pieces: list[str]) -> None:
         source.tail.extend(piece[:1000] for piece in pieces[-_TAIL_LINES:])
-        if source.hidden:
-            return
-        if self._open is not source:
-            self._end_line()
-        text = []
-        for piece in pieces:
-            # A progress bar returns to the start of its line, and so needs its tag again.
-            fresh = self._open is None or (self._returned and piece.strip("\r\n"))
-            text.append(source.tag + piece if fresh else piece)
-            self._open, self._returned = None if piece[-1] == "\n" else source, piece[-1] == "\r"
-        console.write(getattr(sys, source.stream), "".join(text))
-
-    def _end_line(self) -> None:
-        if self._open is not None:
-            console.write(getattr(sys, self._open.stream), "\n")
-            self._open = None
-
-
-def say(message: str) -> None:
-    console.write(sys.stderr, f"rsdist: {message}\n")
+        if not source.hidden:
+            console.show(source, pieces)

@@ -81,8 +81,6 @@ class Runner:
             while ranks.step():
                 attend(ranks)
                 view = nodes.view
-                while nodes.lines:
-                    ranks.relay.say(nodes.lines.popleft())
                 if self._is_elastic:
                     self._follow_members()
                 news = view.causes[0] if view.broken and not self._is_elastic else view.outcome
@@ -95,8 +93,7 @@ class Runner:
                     if not self._is_elastic:  # An elastic job's ranks need their world to save.
                         self._leave_if_stopped()
                 elif told := self._supervision.is_command and news not in (None, FINISHED):
-                    grace = self._supervision.grace
-                    ranks.relay.say(f"{news}; the other ranks have {grace:g} s to end")
+                    say(f"{news}; the other ranks have {self._supervision.grace:g} s to end")
                     ranks.wind_down()
         if not self._is_elastic:
             self.failures = ranks.failures

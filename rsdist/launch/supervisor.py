@@ -19,7 +19,7 @@ from rsdist.control import verdicts
 from rsdist.identity import JOB_MARK
 from rsdist.launch import cores, reaper
 from rsdist.launch.failures import Failure, signal_name
-from rsdist.launch.output import Relay, Source
+from rsdist.launch.output import Relay, Source, say
 from rsdist.runtime import debugger
 from rsdist.system import is_stopped
 from rsdist.timeouts import GRACE_SECONDS, Stopwatch
@@ -91,12 +91,12 @@ class Supervisor:
             bufsize=0,
             start_new_session=True,
         )
-        self.relay = Relay()
+        self._relay = Relay()
         return self
 
     def __exit__(self, *exception: object) -> None:
         with ExitStack() as cleanup:
-            cleanup.callback(self.relay.close)
+            cleanup.callback(self._relay.close)
             for process in self._running.values():
                 cleanup.callback(process.wait)
                 cleanup.callback(process.kill)
@@ -139,15 +139,15 @@ class Supervisor:
             stream = local_rank, name
             log = logs / f"{local_rank}/{name}.log" if stream in supervision.logged else None
             self._sources[rank, name] = Source(pipe, rank, name, stream in supervision.hidden, log)
-            self.relay.add(self._sources[rank, name])
+            self._relay.add(self._sources[rank, name])
 
     def step(self) -> bool:
         """Attends to the ranks for a moment, and says whether any of the job still runs."""
         is_ending = min(self._terminate_at, self._kill_at) < math.inf
-        self.relay.pump(min(self._supervision.interval, POLL_SECONDS), may_hold_up=not is_ending)
+        self._relay.pump(min(self._supervision.interval, POLL_SECONDS), may_hold_up=not is_ending)
         ended = {rank: code for rank, p in self._running.items() if (code := p.poll()) is not None}
         if ended:
-            self.relay.drain()
+            self._relay.drain()
         # Of ranks found dead together, one that a signal killed is the likelier cause.
         for rank in sorted(ended, key=lambda rank: ended[rank] >= 0):
             pid = self._running.pop(rank).pid
@@ -209,7 +209,7 @@ class Supervisor:
         if only is None and self._remains:
             if signum in (signal.SIGTERM, signal.SIGKILL):
                 names = ", ".join(sorted(map(_describe, self._remains)))
-                self.relay.say(f"{signal_name(signum)} for what the ranks left running: {names}")
+                say(f"{signal_name(signum)} for what the ranks left running: {names}")
             self._signal_remains(signum, self._remains)
 
     def _find_remains(self) -> None:
