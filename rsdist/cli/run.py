@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rsdist.cli import flags
-from rsdist.control.address import LOOPBACK
+from rsdist.control.address import LOOPBACK, is_loopback
 from rsdist.identity import master_port, switch_variable, variable
 from rsdist.launch import runner
 from rsdist.launch.output import console, say
@@ -178,7 +178,7 @@ def _spec(arguments: argparse.Namespace) -> JobSpec:
     host, port = (None, None) if arguments.standalone else _given_address(arguments)
     if nodes == 1:
         node, port = 0, port or 0
-        host = host if host and places.names_loopback(host) else LOOPBACK
+        host = host if host and is_loopback(host) else LOOPBACK
     else:
         host, port = _address_for_nodes(host, port, bool(arguments.rdzv_endpoint))
     beats = conf.get("keep_alive_interval", 5) * conf.get("keep_alive_max_attempt", 4)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-from rsdist.control.address import LOOPBACK, UnknownHostError
+from rsdist.control.address import LOOPBACK, UnknownHostError, is_loopback
 from rsdist.errors import DistError, DistTimeoutError
 from rsdist.launch import protocol
 from rsdist.launch.failures import Failure
@@ -139,7 +139,7 @@ class Nodes:
                 raise DistTimeoutError(f"node {absent} did not come in {spec.timeout:g} s")
             if not told and (told := waited > _NOTICE_SECONDS):
                 hint = f" on {spec.host}, which other machines cannot reach"
-                say(f"waiting for node {absent}{hint * places.names_loopback(spec.host)}")
+                say(f"waiting for node {absent}{hint * is_loopback(spec.host)}")
             return False
 
         self._await(lambda view: have_met(view) or view.outcome)

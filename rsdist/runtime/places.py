@@ -58,20 +58,13 @@ def locate(init_method: str | None, identity: Identity) -> Endpoint | Path | Non
         return place
     if (port := _launchers_port(place.port)) is not None:
         return Endpoint(place.host, port, by_launcher=True)
-    if on_one_machine(identity) and not names_loopback(place.host):
+    if on_one_machine(identity) and not is_loopback(place.host):
         return Endpoint(LOOPBACK, place.port)
     return place
 
 
 def on_one_machine(identity: Identity) -> bool:
     return identity.local_world_size == identity.world_size
-
-
-def names_loopback(host: str) -> bool:
-    """Whether a host means "this machine" wherever it is read."""
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
 
 
 def await_name(host: str, seconds: float) -> None:
@@ -87,7 +80,7 @@ def await_name(host: str, seconds: float) -> None:
 def listening_host(host: str) -> str:
     """Where a master listens so that everyone who was given `host` reaches it."""
     # Many machines map their own name to loopback, and only the others know its real address.
-    if not names_loopback(host) and is_loopback(resolve(host)):
+    if not is_loopback(host) and is_loopback(resolve(host)):
         return EVERY_INTERFACE
     return host
 

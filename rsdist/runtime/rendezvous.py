@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from rsdist import identity as identities
+from rsdist.control.address import is_loopback
 from rsdist.control.blame import name_ranks
 from rsdist.control.deadline import Countdown, Suspects
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
@@ -195,7 +196,7 @@ def _open_beside_agent(agent: Store, rank: int, timeout: float) -> Store:
 
     if rank != 0:
         return _join(str(agent.host), find_port, rank, timeout)
-    host = str(agent.host) if places.names_loopback(str(agent.host)) else EVERY_INTERFACE
+    host = str(agent.host) if is_loopback(str(agent.host)) else EVERY_INTERFACE
     return _serve_anywhere(host, timeout, agent.set)
 
 
