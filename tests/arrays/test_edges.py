@@ -77,6 +77,13 @@ def test_empty_arrays(shape):
     assert not any(result.size for result in jax.tree.leaves(on_devices(shared, x, out=P())))
 
 
+def test_a_running_sum_of_narrow_floats_is_rounded_once():
+    # The first block's total, 257, is no bfloat16. All the later sums are.
+    x = jnp.bfloat16([256, 1, -256, 1, 1, 1])
+    sums = on_devices(lambda x: arrays.cumsum(x, "i"), x)
+    assert sums.dtype == x.dtype and sums.tolist() == [256, 256, 1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("columns", [2, pytest.param(6, marks=pytest.mark.long)])
 def test_a_mask_for_each_entry_and_a_derivative_by_q(columns):
     rng = np.random.default_rng(0)

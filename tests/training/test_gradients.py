@@ -145,6 +145,19 @@ def test_narrow_types_neither_overflow_nor_lose_small_terms():
     assert result[2].dtype == jnp.bfloat16
 
 
+def test_gradients_are_divided_before_they_are_narrowed():
+    def run(_, x):
+        gradient = rsdist.value_and_grad(lambda w, x: (w * x).sum(), "i", microbatches=4)
+        return (
+            rsdist.sync_gradients(x, "i", jnp.float16),
+            gradient(jnp.float16(1e-3), jnp.full(4, 20000, jnp.float16))[1],
+        )
+
+    # Each mean fits in float16. The first rank's gradient does not, nor the microbatches' sum.
+    result = mapped("pmap", run)(0, np.float32([100000, 0, 0, 0]))
+    assert_on_every_rank(result, (25000.0, 20000.0), rtol=1e-3)
+
+
 def reduced_types(fn):
     text = cuda_program(fn, PARAMS, normal(0, 32, 5), in_specs=(P(), P("i")), out_specs=P())
     return sorted(re.findall(r'stablehlo.all_reduce".*?\}\) : \(tensor<(\w+)>', text, re.DOTALL))

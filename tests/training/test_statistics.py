@@ -77,6 +77,20 @@ def test_batch_norm_has_the_gradient_of_one_device(mode):
     assert_on_every_rank(result, jax.jit(jax.value_and_grad(whole))(w))
 
 
+def test_what_the_mask_hides_reaches_no_gradient_of_moments():
+    x, mask = normal(5, 2, 3), np.arange(3) < np.array([[3], [1]])
+
+    def variance(x):
+        return rsdist.simulate(lambda x, mask: rsdist.moments(x, "i", mask=mask), "i")(x, mask)[1][
+            0
+        ]
+
+    expected = np.where(mask, 2 * (x - x[mask].mean()) / mask.sum(), 0)
+    for hidden in (np.nan, np.inf, 3e38):
+        gradient = jax.jit(jax.grad(variance))(np.where(mask, x, np.float32(hidden)))
+        np.testing.assert_allclose(gradient, expected, rtol=1e-5)
+
+
 def test_sixteen_bit_input_is_summed_in_float32():
     x = np.float16([[30000, 30016] * 2, [30032, 30048] * 2])
     mean, variance = mapped("simulate", lambda _, x: rsdist.moments(x, "i"))(0, x)
