@@ -499,6 +499,10 @@ def sends_and_receives():
     )
     same_trees(works[0].result(), {**tree, "a": np.array([left])})
     assert works[1].wait()
+    batch = [dist.P2POp(dist.isend, np.array([RANK, tag]), right, tag=tag) for tag in (2, 3)]
+    batch += [dist.P2POp(dist.irecv, None, tag=tag, group_peer=left) for tag in (3, 2)]
+    results = [work.result() for work in dist.batch_isend_irecv(batch)]
+    assert [each.tolist() for each in results[2:]] == [[left, 3], [left, 2]]
     if RANK:
         for number in range(3):
             dist.send(np.array([RANK, number]), 0, tag=1)

@@ -194,6 +194,17 @@ def objects_travel_between_two_ranks_and_subgroups_are_made_at_once():
 
 
 @check
+def subgroups_that_are_made_at_once_take_the_timeout():
+    dist.barrier()
+    own, _ = dist.new_subgroups(2, timeout=2)
+    if RANK == 0:
+        with pytest.raises(dist.DistTimeoutError, match="timed out after 2 s"):
+            dist.barrier(own, async_op=True).wait(20)
+    dist.barrier()
+    dist.destroy_process_group(own)
+
+
+@check
 def destroyed_groups_that_are_still_referred_to_hold_nothing():
     kept = []
     for cycle in range(12):
