@@ -56,6 +56,15 @@ def test_members(world):
     assert ddp.require_backward_grad_sync
 
 
+def test_no_sync_puts_back_the_setting_that_it_found(world):
+    ddp = DDP(1.0)
+    with ddp.no_sync():
+        with ddp.no_sync():
+            ddp.sync_gradients(1.0)
+        assert ddp.sync_gradients(2.0) == 2
+    assert ddp.sync_gradients(4.0) == 7
+
+
 def test_a_subclass_keeps_its_methods(world):
     class Counting(DDP):
         def __init__(self, module, start):

@@ -101,6 +101,9 @@ def buffers_follow_broadcast_buffers():
         assert_close(ddp, train(theirs))
         ddp.eval()(batch(0, RANK))
         assert versions(ddp.buffers()) == (1 if follows else SIZE)
+        (module := Net(RANK, norm=True)).norm.running_mean.fill_(RANK)
+        wrapped = DDP(module, broadcast_buffers=follows)
+        assert versions(wrapped.buffers()) == (1 if follows else SIZE)
 
 
 @check
