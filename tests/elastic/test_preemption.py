@@ -96,6 +96,21 @@ def test_a_forked_child_still_ends_on_sigterm():
     run(sys.executable, *call(fork_after_asking))
 
 
+def ask_beside_a_handler():
+    seen = []
+    signal.signal(signal.SIGTERM, own := lambda signum, _: seen.append(signum))
+    rsdist.initialize(60)
+    reached_preemption_sync_point(0)
+    os.kill(os.getpid(), signal.SIGTERM)
+    assert reached_preemption_sync_point(1) and seen == [signal.SIGTERM]
+    rsdist.shutdown()
+    assert signal.getsignal(signal.SIGTERM) is own
+
+
+def test_the_programs_own_handler_still_runs_and_is_put_back():
+    run(sys.executable, *call(ask_beside_a_handler))
+
+
 def save_in_three_worlds(folder):
     import orbax.checkpoint as ocp
 
