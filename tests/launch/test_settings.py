@@ -1,4 +1,6 @@
-"""Settings that `rsdist run` refuses, and what it sets for the GPUs of an elastic job."""
+"""Settings that `rsdist run` refuses, and those of an elastic job."""
+
+import signal
 
 import pytest
 
@@ -32,3 +34,16 @@ def test_an_elastic_rank_and_its_replacement_start_with_their_gpus(tmp_path, cap
     main(["run", "-n2", "--min-ranks=1", "--max-restarts=1", write_script(tmp_path, body)])
     lines = sorted(capsys.readouterr().out.splitlines())
     assert lines == ["[rank 0] 4,6 false", "[rank 1] 5,7 false", "[rank 1] 5,7 false"]
+
+
+def test_an_elastic_rank_is_replaced_no_more_often_than_allowed(tmp_path, capsys):
+    script = write_script(tmp_path, "print(restart); sys.exit(3)")
+    assert main(["run", "--min-ranks=1", "--max-restarts=2", script]) == 3
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["0", "1", "2"]
+
+
+def test_a_stopped_rank_is_given_up_after_the_interval_times_the_attempts(tmp_path, capsys):
+    script = write_script(tmp_path, "os.kill(os.getpid(), signal.SIGSTOP)")
+    patience = "--rdzv-conf=keep_alive_interval=0.5,keep_alive_max_attempt=3"
+    assert main(["run", "--min-ranks=1", patience, script]) == 128 + signal.SIGKILL
+    assert "it was stopped for 1.5 s" in capsys.readouterr().err
