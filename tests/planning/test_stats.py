@@ -25,6 +25,7 @@ def count_compiled_and_eager_calls():
     elapsed = time.monotonic() - start
     dist.all_reduce(x)
     gathers, eager, sums = rsdist.stats()
+    assert rsdist.stats() == (gathers, eager, sums)
     assert (gathers.operation, gathers.calls, gathers.bytes) == ("all_gather", 3, 24)
     assert (sums.operation, sums.compiled, sums.calls, sums.bytes) == ("all_reduce", True, 3, 3072)
     assert (eager.operation, eager.compiled, eager.calls) == ("all_reduce", False, 1)

@@ -176,6 +176,8 @@ def test_prefixes_keep_keys_apart_and_leave_the_store_open():
             first.set("k", "1")
         assert not PrefixStore("b", base).check(["k"])
         assert (first.list_keys(), PrefixStore("b", base).list_keys()) == (["k"], [])
+        PrefixStore("ab", base).set("other", "2")
+        assert first.list_keys() == ["k"]
         assert base.get("a/k") == b"1"
         assert first.host == "127.0.0.1"
 
