@@ -63,6 +63,29 @@ def train(optimizer, params, grads, state=None):
     return params
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        rsdist.optax.synchronized,
+        rsdist.optax.sharded,
+        rsdist.optax.powersgd,
+        lambda inner, name: rsdist.optax.diloco(inner, optax.sgd(1.0), name, sync_every=2),
+    ],
+    ids=["synchronized", "sharded", "powersgd", "diloco"],
+)
+def test_extra_arguments_reach_the_optimizer_inside(wrap):
+    def update(grads, state, params=None, *, rate=0.0):
+        return jax.tree.map(lambda grad: -rate * grad, grads), state
+
+    optimizer = wrap(optax.GradientTransformationExtraArgs(optax.identity().init, update), "i")
+
+    def step(params, grads):
+        return optimizer.update(grads, optimizer.init(params), params, rate=3.0)[0]
+
+    updates = mapped("simulate", step)(jnp.zeros(2), jnp.ones((2, 2)))
+    assert_on_every_rank(updates, np.full(2, -3.0))
+
+
 def with_extra_arguments(optimizer):
     if isinstance(optimizer, optax.MultiSteps):
         return optimizer
