@@ -45,6 +45,15 @@ def test_a_record_that_its_writer_did_not_finish_is_dropped(path):
             assert second.get("a") in (b"?", b"hi?", b"hi!?")
 
 
+def test_an_unfinished_record_is_cut_off_though_the_next_are_shorter(path):
+    with FileStore(path) as store:
+        store.set("long", b"\xff" * 200)
+    path.write_bytes(path.read_bytes()[:-1])
+    with FileStore(path) as first, FileStore(path) as second:
+        first.set("a", "hi")
+        assert second.list_keys() == ["a"]
+
+
 @pytest.mark.parametrize(
     ("contents", "error", "message"),
     [
