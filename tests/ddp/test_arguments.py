@@ -65,6 +65,15 @@ def test_no_sync_puts_back_the_setting_that_it_found(world):
     assert ddp.sync_gradients(4.0) == 7
 
 
+def test_what_has_accumulated_is_not_left_out_of_the_next_average(world):
+    ddp = DDP({"a": 1.0, "b": 1.0})
+    with ddp.no_sync():
+        ddp.sync_gradients({"a": 1.0, "b": 2.0})
+    with pytest.raises(ValueError, match=r"lack grads\['b'\].*zero_grad"):
+        ddp.sync_gradients({"a": 4.0})
+    assert ddp.sync_gradients({"a": 4.0, "b": 8.0}) == {"a": 5, "b": 10}
+
+
 def test_a_subclass_keeps_its_methods(world):
     class Counting(DDP):
         def __init__(self, module, start):
@@ -140,6 +149,12 @@ def test_a_loss_is_traced_once_for_each_static_argument(world):
     ddp = DDP(3.0)
     grads = [ddp.value_and_grad(loss)(ddp, np.float32(1), power)[1] for power in (2, 2, 3, 2)]
     assert grads == [6, 6, 27, 6] and traces == [2, 3]
+
+
+def test_static_arguments_that_are_equal_keep_their_types(world):
+    ddp = DDP(3.0)
+    step = ddp.value_and_grad(lambda w, x: (w, jnp.asarray(x)), has_aux=True)
+    assert [step(ddp, x)[0][1].dtype for x in (1, 1.0, True)] == ["int32", "float32", "bool"]
 
 
 @pytest.mark.parametrize("seed", range(5))
