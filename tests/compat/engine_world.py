@@ -194,14 +194,67 @@ def objects_travel_between_two_ranks_and_subgroups_are_made_at_once():
 
 
 @check
-def subgroups_that_are_made_at_once_take_the_timeout():
+def a_subgroup_has_the_timeout_that_it_is_given_or_else_the_worlds():
     dist.barrier()
-    own, _ = dist.new_subgroups(2, timeout=2)
+    given, _ = dist.new_subgroups(2, timeout=3)
+    dist.group.WORLD.set_timeout(3)
+    inherited = dist.new_group()
+    dist.group.WORLD.set_timeout(120)
     if RANK == 0:
-        with pytest.raises(dist.DistTimeoutError, match="timed out after 2 s"):
-            dist.barrier(own, async_op=True).wait(20)
+        for work in [dist.barrier(group, async_op=True) for group in (given, inherited)]:
+            with pytest.raises(dist.DistTimeoutError, match="timed out after 3 s"):
+                work.wait(20)
     dist.barrier()
-    dist.destroy_process_group(own)
+    given.shutdown(), inherited.shutdown()
+
+
+@check
+def a_groups_methods_pass_their_arguments_on_and_count_within_it():
+    group = dist.new_group([1, 0], timeout=20, sort_ranks=False)
+    me, rows = group.rank(), np.array([[1, 8], [4, 2]])
+
+    def both(method, *arguments):
+        """The result of a call, which is the same whether it blocks or not."""
+        result = np.asarray(method(*arguments)).tolist()
+        assert np.asarray(method(*arguments, async_op=True).result()).tolist() == result
+        return result
+
+    own = jnp.array(rows[me])
+    assert both(group.all_reduce, own, "max") == [4, 8]
+    assert both(group.reduce, own, 1, "max") == ([4, 8] if me else [1, 8])
+    assert both(group.reduce_scatter, None, list(own), "max") == [4, 8][me]
+    assert both(group.reduce_scatter_single, None, own, "min") == [[1], [2]][me]
+    assert both(group.all_gather, None, own) == rows.tolist()
+    assert both(group.all_gather_single, None, own) == [1, 8, 4, 2]
+    assert both(group.gather, own, None, 1) == (rows.tolist() if me else None)
+    assert both(group.scatter, None, list(own) if me else None, 1) == [4, 2][me]
+    assert both(group.all_to_all, None, list(own)) == rows[:, me].tolist()
+    sizes = [2 * me] * 2, [0, 2]
+    assert both(group.all_to_all_single, None, own, *sizes) == [1, 8, 4, 2] * me
+    if me:
+        works = [group.isend(tag, 0, tag) for tag in (0, 5, 6)]
+        group.send(7, 0, 7)
+        assert all(work.wait() for work in works)
+    else:
+        assert [group.recv(None, 1, tag) for tag in (7, 6)] == [7, 6]
+        assert [group.irecv(None, 1, tag).result() for tag in (5, 0)] == [5, 0]
+    group.shutdown()
+
+
+@check
+def a_root_or_peer_may_be_named_by_its_place_in_the_group():
+    group = dist.new_group([1, 0], timeout=20, sort_ranks=False)
+    me, own = group.rank(), jnp.array(10 + group.rank())
+    # The default root is global rank 0, whose place is 1.
+    to, of = {"group": group, "group_dst": 0}, {"group": group, "group_src": 0}
+    assert dist.reduce(own, **to) == (11 if me else 21)
+    assert dist.gather(own, **to) == (None if me else [10, 11])
+    assert dist.gather_object(me, **to) == (None if me else [0, 1])
+    assert dist.broadcast(own, **of) == 10
+    assert dist.broadcast_object_list([me], **of) == [0]
+    assert dist.scatter(None, None if me else [own, own + 5], **of) == 10 + 5 * me
+    assert dist.scatter_object_list(None, None if me else ["a", "b"], **of) == "ab"[me]
+    group.shutdown()
 
 
 @check

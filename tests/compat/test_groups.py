@@ -103,6 +103,8 @@ def every_way_to_init(folder, port):
         assert world.rank == dist.get_rank() == keywords.get("rank", rank)
         assert dist.all_reduce(np.array([2**32 if rank else 1])) == 4294967297
         assert jax.process_count() == 1
+        if store := keywords.get("store"):
+            assert {key.partition("/")[0] for key in store.list_keys()} == {"named"}
         dist.destroy_process_group()
 
     with pytest.raises(dist.MismatchError, match="rank 0 for the shm backend; rank 1 for the tcp"):
