@@ -125,6 +125,8 @@ def methods_and_coalesced_forms():
                 dist.all_reduce(tensor)
         manager.wait()
         same(pair, [stacked(2).sum(0), stacked(3).sum(0)])
+    pair = functional.all_reduce_coalesced([values(rank, 2), values(rank, 3)], "max", world)
+    same([x + 0 for x in pair], [stacked(2).amax(0), stacked(3).amax(0)])
     outs = [[torch.empty(2), torch.empty(3)] for _ in range(size)]
     world.allgather_coalesced(outs, [values(rank, 2), values(rank, 3)]).wait()
     same(outs, [[values(r, 2), values(r, 3)] for r in range(size)])
@@ -250,6 +252,8 @@ def a_failed_collective_raises_and_changes_nothing():
         dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0))
     with pytest.raises(rsdist.MismatchError, match="sparse tensors have the shapes"):
         dist.all_reduce(mine.to_sparse())
+    with pytest.raises(ValueError, match="can only be summed"):
+        dist.all_reduce(torch.ones(2).to_sparse(), Op.MAX)
 
 
 @check
