@@ -151,6 +151,18 @@ def test_a_world_in_which_gloo_gave_up_on_a_late_rank_is_tried_again():
         assert launcher.finish(120) == 0 and launcher.output.count("total 2.0 in world 2") == 2
 
 
+def run_twice():
+    assert rsdist.elastic.run(lambda state, commit: state, 7) == 7
+    with pytest.raises(RuntimeError, match="can be called once"):
+        rsdist.elastic.run(lambda state, commit: state, 8)
+    print("the script goes on")
+
+
+def test_a_second_run_in_an_elastic_job_is_refused():
+    with launch("--min-ranks", 1, *call(run_twice)) as launcher:
+        assert launcher.finish() == 0 and "the script goes on" in launcher.output, launcher.output
+
+
 def open_a_missing_file():
     def train(state, commit):
         commit({"step": 1})

@@ -180,6 +180,8 @@ def commit_compares_what_lies_in_a_plain_object():
         commit(Progress({name: np.full(99, 1 + RANK * 1e-6) for name in "abc"[:: RANK % 2 or -1]}))
         with pytest.raises(ValueError, match=r"state\.count differs between ranks 0 and 1"):
             commit(Progress(1000 * RANK))
+        with pytest.raises(ValueError, match=r"state\.count differs between ranks 0 and 2"):
+            commit(Progress(np.full(3, RANK == 2)))
         return state.count
 
     assert rsdist.elastic.run(train, Progress(np.full(2, RANK + 5))).tolist() == [5, 5]
