@@ -92,6 +92,36 @@ def test_a_step_that_cannot_be_traced_is_still_compared():
     assert (error.filename, error.lineno, error.axes) == (None, None, ("i",))
 
 
+def test_a_step_that_ignores_its_mesh_does_not_pass():
+    wrong = jax.jit(on_mesh(root_of_a_part)(jax.sharding.Mesh(jax.devices()[:4], ("i",))))
+    pmapped = jax.pmap(root_of_a_part, "i")
+    for step in wrong, lambda x: pmapped(x.reshape(4, 2, 6)), lambda x: float(wrong(x)[0]), jnp.sin:
+        with pytest.raises(ValueError, match="no result comes from the mesh"):
+            check(lambda mesh: step, X, mesh=FOUR)  # noqa: B023
+    for step in wrong, pmapped:
+        with pytest.raises(TypeError, match="builds the step"):
+            check(step, X, mesh=FOUR)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_explicit_axes(is_sharded, is_dict):
+    explicit = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(X, jax.NamedSharding(explicit, P("i"))) if is_sharded else X
+    mesh, line = FOUR if is_dict else explicit, root_of_a_part.__code__.co_firstlineno + 2
+
+    def resharding(mesh):
+        step = on_mesh(root_of_a_part)(mesh)
+        return lambda x: step(jax.reshard(x, jax.NamedSharding(mesh, P("i"))))
+
+    assert check(on_mesh(total), x, mesh=mesh)
+    assert failure(on_mesh(root_of_a_part), x, mesh=mesh).lineno == line
+    assert failure(resharding, x, mesh=mesh).lineno == line
+    if is_sharded:
+        assert check(lambda _: lambda x: jnp.tanh(x).sum(0), x, mesh=mesh)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("step", "note"),

@@ -1,5 +1,6 @@
 """Runs a step on each mesh and on one device, and raises at the first that differs."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -17,6 +18,11 @@ from rsdist.planning.check.results import CheckError, Comparison, Row, differenc
 from rsdist.planning.check.runs import Run, is_array, refuse_large
 from rsdist.planning.check.twins import summarise
 
+_BUILD = (
+    "Pass lambda mesh: jax.shard_map(step, mesh=mesh, in_specs=..., out_specs=...). In place of "
+    "pmap, add check_vma=False and pass arrays without the axis of devices. Return JAX's arrays."
+)
+
 
 def check(
     build: Callable[[Mesh], Callable[..., Any]],
@@ -32,7 +38,8 @@ def check(
 
     Args:
         build: `build(mesh)` returns the step, which may be any mix of `jit` and `shard_map`.
-        *args: The step's arguments, as whole arrays of 1 GiB at most. The step gets copies.
+        *args: The step's arguments, as whole arrays of 1 GiB at most. The step gets copies. One
+            that is sharded over axes of the same names keeps its spec.
         mesh: A `Mesh`, a dict of sizes such as `{"data": 4, "model": 2}`, or a list of these. A
             dict gets CPU devices of its own, whatever devices the process has.
         reference: A plain function, whose `reference(*args)` must agree too.
@@ -46,7 +53,8 @@ def check(
     Raises:
         CheckError: The step differs from one device or `reference`, a leaf is NaN throughout, or
             no leaf proves anything.
-        ValueError: The model is too large, or there is nothing to compare with.
+        ValueError: The model is too large, there is nothing to compare with, or the step does
+            not use the mesh that `build` is given.
 
     Examples:
         >>> def build(mesh):
@@ -56,6 +64,8 @@ def check(
         'The step equals one device.'
     """
     __tracebackhide__ = True  # pytest shows the message, without this source.
+    if hasattr(build, "lower"):
+        raise TypeError(f"check takes a function that builds the step, not the step. {_BUILD}")
     chosen = [*map(meshes.read_mesh, mesh if isinstance(mesh, list | tuple) else [mesh])]
     if not chosen or not (reference or any(each.size > 1 for each in chosen)):
         raise ValueError("check has nothing to compare. Pass a mesh of several devices.")
@@ -64,8 +74,11 @@ def check(
     refuse_large("the arguments", [*filter(is_array, jax.tree.leaves(args))])
     rows, alone = list[Row](), functools.cache(lambda one: Baseline(Run(build, one, args), rtol))
     for each in chosen:
-        baseline, run = alone(meshes.along(each, ())), Run(build, each, args)
+        baseline, run = _runs(alone, each)
         rows += (found := _compare(run, baseline))
+        is_used = run.is_parallel or each.size == 1 or any(row.error for row in found)
+        if baseline.run.is_parallel or not is_used:
+            raise ValueError(f"check: no result comes from the mesh that build is given. {_BUILD}")
         if any(row.differs for row in found):
             raise _error(run, baseline, found)
     if reference:
@@ -85,6 +98,21 @@ def check(
     if 2 * len(noted) >= len(notes):
         warnings.warn(doubt, stacklevel=2)
     return Comparison(rows)
+
+
+def _runs(alone: Callable[[Mesh], Baseline], mesh: Mesh) -> tuple[Baseline, Run]:
+    def both(mesh: Mesh) -> tuple[Baseline, Run]:
+        baseline = alone(meshes.along(mesh, ()))
+        return baseline, Run(baseline.run.build, mesh, baseline.run.args)
+
+    try:
+        return both(mesh)
+    except Exception as error:
+        # `shard_map` takes whole arrays only on automatic axes, and `reshard` needs explicit ones.
+        with contextlib.suppress(Exception):
+            return both(meshes.retyped(mesh))
+        error.add_note(f"check runs build(mesh) for {dict(mesh.shape)}, and for sizes of 1.")
+        raise
 
 
 def _compare(run: Run, baseline: Baseline) -> list[Row]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 
 from rsdist import _jax_private
 from rsdist.collectives.arguments import static_int
@@ -30,6 +30,11 @@ def along(mesh: Mesh, axes: Sequence[Hashable]) -> Mesh:
     """The mesh with a size of 1 on all other axes."""
     index = tuple(slice(None if name in axes else 1) for name in mesh.axis_names)
     return Mesh(mesh.devices[index], mesh.axis_names, mesh.axis_types)
+
+
+def retyped(mesh: Mesh) -> Mesh:
+    kind = AxisType.Auto if mesh.explicit_axes else AxisType.Explicit
+    return Mesh(mesh.devices, mesh.axis_names, (kind,) * len(mesh.axis_names))
 
 
 def split_axes(mesh: Mesh) -> tuple[Hashable, ...]:

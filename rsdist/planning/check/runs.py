@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from rsdist import leaves
 from rsdist.collectives.bits import is_key
@@ -48,6 +48,7 @@ class Run:
         self.build, self.mesh, self.args, self.names = build, mesh, args, list[str]()
         self._leaves = leaves.read(args, "check: args", tied=True)
         self.arrays, self.jaxpr = [*filter(is_array, self._leaves.values)], None
+        self._shardings, self.is_parallel = [_sharding(x, mesh) for x in self.arrays], False
         self._step, self._shaken = self._flat, _quick_jit(functools.partial(self._traced, None))
         with self._placed(self.arrays) as arrays:
             self._given = build(mesh)
@@ -68,6 +69,7 @@ class Run:
                     self.jaxpr = None
             if not (sample and self.jaxpr):
                 results = self._step(*(shake(x, _seed(sample)) if sample else x for x in placed))
+            self.is_parallel |= any(len(x.devices()) > 1 for x in results if hasattr(x, "devices"))
             return {name: _copies(x) for name, x in zip(self.names, results, strict=True)}
 
     def nodes(self, samples: int = 0) -> Any:
@@ -102,10 +104,16 @@ class Run:
         with jax.set_mesh(None):
             hosts = [*map(on_host, arrays)]
         with jax.set_mesh(ambient), jax.default_device(self.mesh.devices.flat[0]):
-            copies = [jax.device_put(x.copy()) for x in hosts]
+            copies = jax.device_put([x.copy() for x in hosts], self._shardings)
             wrap, pairs = jax.random.wrap_key_data, zip(arrays, copies, strict=True)
             with jax.default_matmul_precision("float32"):
                 yield [wrap(y, impl=jax.random.key_impl(x)) if is_key(x) else y for x, y in pairs]
+
+
+def _sharding(x: Any, mesh: Mesh) -> NamedSharding | None:
+    own = getattr(x, "sharding", None)
+    fits = isinstance(own, NamedSharding) and own.mesh.axis_names == mesh.axis_names
+    return NamedSharding(mesh, x.sharding.spec) if fits else None
 
 
 def _seed(sample: int) -> np.uint32:
