@@ -74,6 +74,15 @@ def nnx_buffers_follow_and_random_state_does_not():
 
 
 @check
+def wrapping_copies_buffers_only_if_they_follow():
+    for follows in (True, False):
+        model = Tied(RANK)
+        DDP(model, broadcast_buffers=follows)
+        assert_close(model.frozen, Tied(0 if follows else RANK).frozen)
+        assert_close(nnx.state(model, nnx.Param), nnx.state(Tied(0), nnx.Param))
+
+
+@check
 def different_models_are_refused_by_name():
     with pytest.raises(dist.MismatchError, match=r"parameter kernel: float32\[3, 2\]") as raised:
         DDP(nnx.Linear(2 + (RANK == SIZE - 1), 2, rngs=nnx.Rngs(0)))

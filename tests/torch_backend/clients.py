@@ -158,6 +158,20 @@ def a_backend_that_torch_drops_is_pointed_out():
 
 
 @check
+def a_subgroup_has_the_carrier_that_it_is_given_or_else_the_worlds():
+    def carriers(group):
+        rsdist.stats(reset=True)
+        dist.all_reduce(total := torch.ones(1, device="cpu"), group=group)
+        assert total == place()[1]
+        return [row.transport for row in rsdist.stats()]
+
+    inherited, given = dist.new_group(), dist.new_group(pg_options="shm")
+    assert carriers(inherited) == carriers(dist.group.WORLD)
+    assert carriers(given) == ["shared memory"]
+    dist.destroy_process_group(inherited), dist.destroy_process_group(given)
+
+
+@check
 def a_group_can_be_bound_to_a_device():
     device = torch.device("cuda", 0)
     group = dist.new_group(device_id=device)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.torch
 slow = pytest.mark.slow
 
 SOURCES = [f"tests.torch_backend.{name}" for name in ("collectives", "training", "clients")]
-OVER_TCP = ["moves", "sends", "futures", "failed", "fully_shard"]
+OVER_TCP = ["moves", "sends", "futures", "failed", "fully_shard", "carrier"]
 world = functools.partial(World, module="tests.torch_backend.world", sources=SOURCES)
 
 test_backend = on_ranks(
