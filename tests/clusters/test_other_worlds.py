@@ -1,5 +1,6 @@
 """Worlds that no launcher's RANK shows, and systems other than Linux."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -109,6 +110,14 @@ def test_threads_follow_the_quota(monkeypatch):
     assert [cores.thread_variables(n)["OMP_NUM_THREADS"] for n in (1, 2, 8)] == ["4", "2", "1"]
 
 
+def test_ranks_are_pinned_only_if_their_threads_fit_in_a_block(monkeypatch):
+    monkeypatch.delenv("RSDIST_PIN_CORES", raising=False)
+    monkeypatch.setattr(cores, "available", lambda: [0, 1, 2, 3])
+    for threads, blocks in [("2", [[0, 1], [2, 3]]), ("3", None)]:
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        assert cores.shares(2) == blocks
+
+
 def test_the_coordinator_can_bind_its_port_by_the_rule_of_macos():
     reserved = coordinator_main.reserved_port("127.0.0.1", socket.AF_INET)
     with reserved, socket.socket() as stranger, socket.socket() as service:
@@ -176,3 +185,20 @@ def test_which_gpus_rank_1_of_2_takes(platform, buses, ids, taken, own_host, mon
         assert ("NCCL_HOSTID" in os.environ) == own_host
     finally:
         share.close()
+
+
+@pytest.mark.parametrize("own", [None, "eth7"])
+def test_nccl_gets_loopback_on_one_machine_unless_the_user_has_chosen(own, monkeypatch):
+    """On a made-up GPU."""
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    if own:
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", own)
+    peers = dist.init_process_group("shm")._comm.peers
+    try:
+        monkeypatch.setattr(gpus, "found", lambda name: (gpus.Gpu("uuid", "a"),) * (name == "cuda"))
+        monkeypatch.setattr(gpus, "why_unusable", lambda: None)
+        with contextlib.closing(GpuShare(peers, 0)):
+            assert os.environ["NCCL_SOCKET_IFNAME"] == (own or "=lo")
+        assert os.getenv("NCCL_SOCKET_IFNAME") == own
+    finally:
+        dist.destroy_process_group()

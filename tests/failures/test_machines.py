@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 import rsdist
 import rsdist.compat as dist
 from harness.network import ADDRESSES, Machines, ip
-from harness.processes import tool
+from harness.processes import run, tool
 from tests.compat.reference import pickled_reductions
 from tests.examples.test_jax_examples import (  # noqa: F401
     DIGITS,
@@ -155,6 +155,12 @@ def sent_by_all_reduce(x, op="sum", group=None):
 )
 def test_each_byte_crosses_the_network_once(machines, launcher):
     on_both(machines, *call(bytes_cross_once), launcher=launcher)
+
+
+def test_the_first_listed_interface_that_exists_is_used(machines):
+    program = "import rsdist.control.address as a; print(a.from_environment())"
+    command = *machines.prefix(0), sys.executable, "-c", program
+    assert run(*command, GLOO_SOCKET_IFNAME="absent,wire,lo").stdout.split() == [ADDRESSES[0]]
 
 
 @slow
