@@ -142,6 +142,7 @@ def test_bad_clients_odd_names_and_ranks_that_cannot_answer():
                     client.send(os.urandom(1 << 16), socket.MSG_DONTWAIT)
             text = job.status("--stacks").stdout
             assert "Rank 0 waits for rank 1." in text
+            assert text.index("\nRank 1:") < text.index("\nRank 0:")
             assert "\x1b" not in text and text.count(r"\x1b[2J<b>.py:1 in <module>") == 3
         with job.order("all gil"):
             assert job.report(silent=[0, 1])["summary"] == "Ranks 0 and 1 are not answering."

@@ -245,6 +245,20 @@ def test_a_stopped_rank_is_given_up_after_the_heartbeats_timeout(script):
     assert "timed out after 2 s waiting for rank 1 (rank 1 does not answer)" in output
 
 
+@long
+def test_shutdown_waits_for_a_late_rank_as_long_as_it_was_told(script):
+    path = script("""
+        jax.distributed.initialize(shutdown_timeout_seconds=1)
+        if RANK == 0:
+            print(error_of(jax.distributed.shutdown))
+            open(__file__ + ".done", "w").close()
+        end = time.monotonic() + 20
+        while not os.path.exists(__file__ + ".done") and time.monotonic() < end:
+            time.sleep(0.05)
+    """)
+    assert "shutdown timed out after 1 s waiting for rank 1" in launched(path)
+
+
 BREAKAGES = {
     "no memfd_create": ("del os.memfd_create", None),
     "no extension API": (
