@@ -5,6 +5,7 @@ import ctypes
 import gc
 import inspect
 import platform
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,9 +22,10 @@ from rsdist.elastic import comparison
 from rsdist.elastic.member import Member, interrupt
 from rsdist.elastic.restart import StepWatch
 from rsdist.elastic.snapshot import Snapshot
-from rsdist.engine import Rendezvous, open_group, options
+from rsdist.engine import Rendezvous, group_of, open_group, options
 from rsdist.errors import DistError, DistTimeoutError, MismatchError, PeerLostError
 from rsdist.identity import Identity
+from rsdist.leaves import loaded
 from rsdist.runtime import job as jobs
 from rsdist.runtime import transport_errors
 from rsdist.runtime.jax import orbax
@@ -66,6 +68,7 @@ def run(train: Train[T], state: Any, *, timeout: float | timedelta | None = None
         ValueError: From `commit`, if the state is sharded, differs between the ranks, or holds
             NumPy arrays that overlap.
         TypeError: A part of the state cannot be pickled.
+        RuntimeError: torch's default group is on a backend of torch's, or was made before `run`.
 
     Examples:
         >>> def train(state, commit):
@@ -166,6 +169,7 @@ class _World:
         self._commits = 0
 
     def train(self, train: Train[T]) -> T:
+        self._refuse_other_groups()
         lost = self._agree()
         if self._member and self._peers.rank == 0:
             self._member.tell("training", self._member.generation, lost)
@@ -197,6 +201,7 @@ class _World:
     def _commit(self, state: Any) -> None:
         """Keeps a copy of `state` in memory. It raises if the world is about to change."""
         snapshot, member = self._snapshot, self._member
+        self._refuse_other_groups()
         self._commits += 1
         # Where other ranks show a difference too, further devices are read ever more rarely.
         snapshot.replace(state, self._peers.size == 1 or self._commits.bit_count() == 1)
@@ -214,6 +219,18 @@ class _World:
     def _exchange(self, what: str, body: Any) -> list[Any]:
         self._peers.calls += 1
         return self._peers.exchange(what, body)
+
+    def _refuse_other_groups(self) -> None:
+        world = _torchs_world() if self._member else None
+        if world is not None and not ((group := group_of(world)) and group.job is self.job):
+            raise RuntimeError(
+                "torch's default group would not survive a lost rank, since rsdist cannot end its "
+                'calls. Import rsdist.torch, and call init_process_group("rsdist") inside `train`.'
+            )
+
+
+def _torchs_world() -> Any:
+    return next((group.WORLD for group in loaded("torch.distributed", "group")), None)
 
 
 def _as_loss(error: Exception, member: Member, is_starting: bool) -> DistError | None:
@@ -244,6 +261,8 @@ def _leave_world(member: Member, timeout: float) -> None:
             # A step that is still queued would send to the next world.
             job.compiled.drain(timeout)
         job.close(_PATIENCE)
+    if group_of(_torchs_world()):
+        sys.modules["torch.distributed"].destroy_process_group()
     job = member.steps = None
     jax_backend.clear_backends()  # A world that failed to start may have left its own.
     gc.collect()

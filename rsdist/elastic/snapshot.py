@@ -133,6 +133,7 @@ class _Writer(pickle.Pickler):
         # By id, each with its object, so that the id of a temporary one is not used again.
         self._known: dict[int, tuple[int, Any]] = {}
         self._tensor, self._storage = loaded("torch", "Tensor"), loaded("torch", "UntypedStorage")
+        self._optimizer = loaded("torch.optim", "Optimizer")
         self.dispatch_table = copyreg.dispatch_table | dict.fromkeys(self._tensor, _reduce_tensor)
         # Pickle asks about every object, so each type of which none is left out is noted.
         self._ordinary: set[type] = {type(None)}
@@ -175,6 +176,13 @@ class _Writer(pickle.Pickler):
             return None
         self._known[id(thing)] = index, thing
         return index
+
+    def reducer_override(self, thing: Any) -> Any:
+        if not (isinstance(thing, self._optimizer) and hasattr(thing.step, "_wrapped_by_lr_sched")):
+            return NotImplemented
+        make, arguments, state, *_ = thing.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        state = state, getattr(thing, "_opt_called", False)
+        return make, arguments, state, None, None, _set_scheduled
 
     def _add(self, array: Any, keys: str | None = None, device: str | None = None) -> int:
         self.sources.append(array)
@@ -234,6 +242,14 @@ def _reduce_tensor(tensor: Any) -> Any:
 def _tensor(view: tuple[Any, ...], dtype: Any, requires_grad: bool) -> Any:
     empty = sys.modules["torch"].empty(0, dtype=dtype, device=view[0].device)
     return empty.set_(*view).requires_grad_(requires_grad)
+
+
+def _set_scheduled(optimizer: Any, state: tuple[Any, bool]) -> None:
+    """A scheduler wraps its optimizer's `step`, and warns if a pickle has dropped the wrapper."""
+    optimizer.__setstate__(state[0])
+    optimizer._opt_called = state[1]
+    scheduler = loaded("torch.optim.lr_scheduler", "LRScheduler")
+    type("Idle", scheduler, {"step": lambda _: None})(optimizer)
 
 
 def _has_device_axis(leaf: jax.Array) -> bool:
