@@ -142,9 +142,7 @@ def explain(gpus):
     except (ValueError, rsdist.BackendUnavailableError) as error:
         raise SystemExit(f"--explain: {error}") from None
     start, step = build(mesh)
-    lines = jax.ShapeDtypeStruct(
-        (BATCH, LENGTH + 1), np.int32, sharding=jax.NamedSharding(mesh, P("data"))
-    )
+    lines = rsdist.shard(jax.ShapeDtypeStruct((BATCH, LENGTH + 1), np.int32), P("data"), mesh)
     print(rsdist.explain(step, start.eval_shape(), lines))
 
 

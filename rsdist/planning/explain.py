@@ -98,8 +98,15 @@ def _compiled(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.s
             f"explain needs a function, not {type(step).__name__}. "
             "Write explain(step, *args), not explain(step(*args))."
         )
-    # A step's own `lower` knows its static arguments and shardings.
-    lowered = (step if hasattr(step, "lower") else jax.jit(step)).lower(*args, **kwargs)
+    try:  # A step's own `lower` knows its static arguments and shardings.
+        lowered = (step if hasattr(step, "lower") else jax.jit(step)).lower(*args, **kwargs)
+    except ValueError as error:
+        if str(error).startswith("in_specs passed to shard_map"):
+            error.add_note(
+                "On a mesh with explicit axes, as from jax.make_mesh, arguments and shapes need "
+                "their shardings: explain(step, *rsdist.shard(args, in_specs, mesh))."
+            )
+        raise
     return _compile(getattr(lowered, "lowered", lowered))  # Equinox wraps it.
 
 

@@ -33,7 +33,8 @@ def refuse_differences(tree: Any, root: str, mesh: Mesh | None) -> Any:
         return tree
     leaves = Leaves(tree)
     chosen = leaves.of(Kind.PARAMETER) if mesh is None else leaves.arrays
-    arrays = dict(chosen.select(zip(leaves.names(root), leaves.values, strict=True)))
+    named = chosen.select(zip(leaves.names(root), leaves.values, strict=True))
+    arrays = {name: x for name, x in named if not isinstance(x, jax.ShapeDtypeStruct)}
     arrays = {name: x for name, x in arrays.items() if mesh is not None or x.ndim > 1}
     ids = mesh and mesh.device_ids.tolist()
     form = _digest(repr([ids, *((name, x.shape[1:], str(x.dtype)) for name, x in arrays.items())]))

@@ -25,7 +25,8 @@ def shard(tree: Any, specs: Any, mesh: Mesh) -> Any:
     those are read.
 
     Args:
-        tree: A pytree of arrays, numbers and PRNG keys. Other leaves pass through.
+        tree: A pytree of arrays, numbers and PRNG keys. A `jax.ShapeDtypeStruct` only gets its
+            sharding, as `explain` needs it. Other leaves pass through.
         specs: A pytree prefix of `PartitionSpec`s, as from `shard_specs`. None keeps a leaf whole.
         mesh: The mesh.
 
@@ -45,9 +46,8 @@ def shard(tree: Any, specs: Any, mesh: Mesh) -> Any:
     arrays, placed = read(tree, "shard: tree").arrays, []
     given = arrays.select(leaf_specs(specs, tree, "shard: specs"))
     for (name, leaf), spec in zip(named_leaves(arrays.part, "tree"), given, strict=True):
-        leaf = on_one_device(leaf, f"shard: {name}")
-        checked_dimensions(f"shard: {name}", leaf.shape, spec, mesh.shape)
-        placed.append(_assemble(leaf, leaf.shape, NamedSharding(mesh, spec), lambda index: index))
+        checked_dimensions(f"shard: {name}", np.shape(leaf), spec, mesh.shape)
+        placed.append(_place(leaf, NamedSharding(mesh, spec), f"shard: {name}"))
     return refuse_differences(arrays.merge(placed), "shard: tree", mesh)
 
 
@@ -105,6 +105,8 @@ def outside_any_mesh() -> Any:
 
 def on_one_device(leaf: Any, where: str) -> Any:
     """`leaf` as an array that can be sliced and padded without regard to any mesh."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TypeError(f"{where} is a ShapeDtypeStruct. Use rsdist.shard(shapes, specs, mesh).")
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
         refuse_overflow(leaf, where)
         return as_array(leaf)
@@ -129,6 +131,12 @@ def replicated(mesh: Mesh, leaf: Any, name: str) -> jax.Array:
     sharding = NamedSharding(mesh, PartitionSpec())
     if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
         return jax.device_put(leaf, sharding, may_alias=False)
+    return _place(leaf, sharding, name)
+
+
+def _place(leaf: Any, sharding: NamedSharding, name: str) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
     return _assemble(on_one_device(leaf, name), np.shape(leaf), sharding, lambda index: index)
 
 

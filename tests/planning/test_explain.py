@@ -120,6 +120,15 @@ def test_each_collective_names_its_mesh_axes():
         assert [row.axes for row in explain(lambda x: x.sum(0), split)] == [(axis,)]
 
 
+def test_on_a_mesh_with_explicit_axes_shapes_need_shardings_and_the_error_says_how():
+    mesh, shape = jax.make_mesh((2, 4), ("a", "b")), jax.ShapeDtypeStruct(X.shape, X.dtype)
+    step = jax.shard_map(total, mesh=mesh, in_specs=P("b"), out_specs=P())
+    (row,) = explain(step, rsdist.shard(shape, P("b"), mesh))
+    assert (row.axes, row.bytes) == (("b",), 32)
+    with pytest.raises(ValueError, match=r"rsdist\.shard\(args, in_specs, mesh\)"):
+        explain(step, shape)
+
+
 def test_loops_and_branches():
     def repeat(times, fn, x):
         return lax.scan(lambda x, _: (fn(x), None), x, length=times)[0]

@@ -132,3 +132,20 @@ def test_under_set_mesh_a_jax_array_is_placed_as_a_numpy_array_is(kind, on_mesh)
                 lambda x: rsdist.replicate(x, **options),
             ):
                 chex.assert_trees_all_equal(*rsdist.to_host((place(given), place(x))))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_shapes_get_the_types_that_their_arrays_would(kind):
+    mesh, specs = grid(2, 2, kind), {"w": P("model", "data"), "keys": P("data")}
+    tree = {"w": np.ones((4, 6), jnp.bfloat16), "keys": jax.random.split(jax.random.key(0), 4)}
+    shapes = jax.eval_shape(lambda: tree)
+    for place in (lambda x: rsdist.shard(x, specs, mesh), lambda x: rsdist.replicate(x, mesh=mesh)):
+        for name, shape in place(shapes).items():
+            array = place(tree)[name]
+            assert type(shape) is jax.ShapeDtypeStruct and jax.typeof(shape) == jax.typeof(array)
+            assert shape.sharding.is_equivalent_to(array.sharding, array.ndim)
+    with pytest.raises(ValueError, match=r"tree has shape \(4, 6\)"):
+        rsdist.shard(shapes["w"], P(None, ("data", "model")), mesh)
+    for place in (rsdist.replicate, lambda x: rsdist.shard_batch(x, mesh=mesh)):
+        with pytest.raises(TypeError, match=r"ShapeDtypeStruct.* rsdist\.shard\("):
+            place(shapes["w"])
