@@ -6,6 +6,13 @@ from collections.abc import Mapping, Sequence
 Columns = Mapping[str, str]
 """Each heading, and the side that its column keeps to: "left" or "right"."""
 
+_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"]
+
+
+def size_text(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{size / 1024**power:.4g} {_UNITS[power]}"
+
 
 def as_text(columns: Columns, rows: Sequence[Sequence[str]], summary: str) -> str:
     if not rows:
@@ -16,7 +23,7 @@ def as_text(columns: Columns, rows: Sequence[Sequence[str]], summary: str) -> st
         "  ".join(pad(cell, width) for cell, pad, width in zip(row, pads, widths, strict=True))
         for row in [list(columns), ["-" * width for width in widths], *rows]
     )
-    return "\n".join([*map(str.rstrip, lines), summary])
+    return "\n".join([*map(str.rstrip, lines), summary]).rstrip()
 
 
 def as_paragraph(text: str) -> str:

@@ -19,7 +19,7 @@ EXPECTED = {
     "1_collectives": (11, 1, ["[90 93]", "add_neighbours:2"]),
     "2_training": (3, 1, ["recipe: 4.000 times", "rsdist: 1.000 times", "1 collective.", "196"]),
     "3_processes": (0, 0, ["from rank 1", "[0, 10]", "[4.0, 4.0]", "MismatchError", "float32[4]"]),
-    "4_parallelism": (4, 4, ["[31 20 12  1]", "stencil equals one device", "54,400 bytes"]),
+    "4_parallelism": (4, 4, ["[31 20 12  1]", "stencil equals one device", "53.12 KiB"]),
 }
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

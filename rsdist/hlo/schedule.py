@@ -1,6 +1,9 @@
 """A compiled program's instructions, in the order in which a device runs them."""
 
+import os
 import re
+import site
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +11,9 @@ from rsdist.hlo import schema
 from rsdist.hlo.schema import Message
 
 _PACKAGE = Path(__file__).parent.parent
+_EXPLAIN = str(_PACKAGE / "planning" / "explain.py")
+_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+_LIBRARIES = tuple(f"{path}{os.sep}" for path in _INSTALLED)
 CONTROL_FLOW = ("while", "conditional", "call")
 
 
@@ -54,7 +60,7 @@ class Schedule:
                 yield from self.within(inner)
 
     def source(self, instruction: Message) -> str:
-        """The innermost call outside rsdist that led to it, as "function:line", or ""."""
+        """The user's innermost call that led to it, or else a library's: "function:line" or ""."""
         if own := self._own_source(instruction):
             return own
         return next(filter(None, map(self._own_source, [*self.within(instruction)][::-1])), "")
@@ -63,13 +69,19 @@ class Schedule:
         index, described = self._frames, metadata(instruction)
         # What XLA adds inside a map is given the line that called the map.
         number = 0 if described.op_name.endswith("shard_map") else described.frame
+        fallback = ""
         while 0 < number <= len(index.frames):  # The index counts from 1.
             frame = index.frames[number - 1]
-            place = index.locations[frame.location - 1]
-            if not Path(index.files[place.file - 1]).is_relative_to(_PACKAGE):
-                return f"{index.functions[place.function - 1].rpartition('.')[2]}:{place.line}"
-            number = frame.parent
-        return ""
+            place, number = index.locations[frame.location - 1], frame.parent
+            file, function = index.files[place.file - 1], index.functions[place.function - 1]
+            if file == _EXPLAIN and fallback:  # Its caller is no part of the step.
+                break
+            if not Path(file).is_relative_to(_PACKAGE):
+                source = f"{function.rpartition('<locals>.')[2]}:{place.line}"
+                if not file.startswith(_LIBRARIES):
+                    return source
+                fallback = fallback or source
+        return fallback
 
 
 def metadata(instruction: Message) -> Message:

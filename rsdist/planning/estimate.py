@@ -14,6 +14,7 @@ from rsdist.planning.findings import at, duration
 from rsdist.planning.network import Traffic
 from rsdist.planning.replay import Event, replay
 from rsdist.planning.sites import Site
+from rsdist.table import size_text
 
 
 def add_estimate(
@@ -56,12 +57,12 @@ def add_estimate(
         source = site.context.source if site else schedule.source(event.instruction)
         return f"{what}{at(source)}, {duration(event.seconds)}"
 
-    lines = (
-        [*_time(timed, card, gbit), *findings.limits(schedule, step.events, sites)],
-        findings.settings(schedule, card, step.events, sites),
-        _memory(timed, card),
+    timed._findings = (
+        *_time(timed, card, gbit),
+        *findings.limits(schedule, step.events, sites),
+        *findings.settings(schedule, card, step.events, sites),
+        *_memory(timed, card),
     )
-    timed._findings = tuple(filter(None, map(" ".join, lines)))
     timed._timeline = timeline.as_svg(step.events, describe)
     return timed
 
@@ -73,16 +74,16 @@ def _time(table: Explanation, card: Card, gbit: float) -> Iterator[str]:
     if table.unknown:
         yield f"That is a lower bound: there is no price for {'; '.join(table.unknown)}."
     if table.network_bytes:
-        yield f"A machine sends {table.network_bytes:,} bytes, at {gbit:g} Gbit/s for each GPU."
+        yield f"A machine sends {size_text(table.network_bytes)}, at {gbit:g} Gbit/s for each GPU."
 
 
 def _memory(table: Explanation, card: Card) -> Iterator[str]:
     if (table.memory_bytes or 0) > card.memory_bytes:
-        yield f"It does not fit in the {card.memory_bytes:,} bytes of a device."
+        yield f"It does not fit in the {size_text(card.memory_bytes)} of a device."
     by_source = collections.Counter[str]()
     for buffer in table.largest:
         by_source[buffer.source or "the compiler"] += buffer.bytes
-    if largest := [f"{source} ({size:,} bytes)" for source, size in by_source.most_common(3)]:
+    if largest := [f"{source} ({size_text(size)})" for source, size in by_source.most_common(3)]:
         yield f"At its peak, memory goes most to {', '.join(largest)}."
     if any(row.operation.endswith("all_to_all") for row in table):
         yield "For a job's first all-to-all, NCCL takes about 3 GB more, outside XLA's pool."

@@ -133,6 +133,7 @@ def _row(
         link_bytes=site.link_bytes,
         machines=traffic.machines,
         overlapped=None if platform == "cpu" else site.context.overlapped,
+        phase=site.context.phase,
     )
 
 

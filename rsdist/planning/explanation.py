@@ -1,28 +1,17 @@
 """The table that `explain` returns."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from rsdist import table
 from rsdist.planning.findings import duration
 from rsdist.planning.memory import Buffer
+from rsdist.table import size_text
 
-_COLUMNS = {
-    "operation": "left",
-    "dtype": "left",
-    "axes": "left",
-    "group size": "right",
-    "machines": "right",
-    "bytes": "right",
-    "link bytes": "right",
-    "times": "right",
-    "inside": "left",
-    "overlapped": "left",
-    "source": "left",
-    "transport": "left",
-}
-_TIMED_COLUMNS = {**_COLUMNS, "takes": "right", "waits": "right"}
+_WORDS = {"operation", "dtype", "axes", "pass", "overlapped", "source", "transport"}
+# These columns move below the table if all rows agree in them.
+_COMMON = "dtype", "machines", "transport"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +27,8 @@ class Collective:
         times: How often a step runs it, if its branch is taken. None in a loop whose length the
             compiler does not know.
         inside: "loop" or "branch" for each that surrounds it, the outermost first.
-        source: The call outside rsdist that it came from, as "function:line"; failing that, the
-            call that made its input, if that is known.
+        source: The call that it came from, as "function:line", if possible outside installed
+            libraries; failing that, the call that made its input, if that is known.
         transport: What carries it: "shared memory", "Gloo", "NCCL", or else "XLA", as between the
             CPU devices of a single process.
         axes: The mesh axes along which the ranks that act together differ, in the mesh's order.
@@ -51,6 +40,8 @@ class Collective:
         seconds: How long it takes each time, by estimate. None on CPUs.
         waiting_seconds: How long the GPU computes nothing because of it, each time. That includes
             any time in the queue behind other collectives. None on CPUs.
+        phase: "forward" or "backward" within a gradient, else "". What `jax.checkpoint` computes
+            again counts as backward.
     """
 
     operation: str
@@ -67,6 +58,7 @@ class Collective:
     overlapped: bool | None = None
     seconds: float | None = None
     waiting_seconds: float | None = None
+    phase: str = ""
 
 
 class Explanation(tuple[Collective, ...]):
@@ -105,45 +97,73 @@ class Explanation(tuple[Collective, ...]):
     @property
     def total_bytes(self) -> int:
         """What one rank puts in, counting every branch, and a loop of unknown length once."""
-        return sum(row.bytes * (1 if row.times is None else row.times) for row in self)
+        return sum(row.bytes * _times(row) for row in self)
 
     @property
     def link_bytes(self) -> int:
         """What the busiest rank sends or receives in a step, counted as `total_bytes` is."""
-        return sum(row.link_bytes * (1 if row.times is None else row.times) for row in self)
+        return sum(row.link_bytes * _times(row) for row in self)
 
     def __repr__(self) -> str:
-        return "\n".join([table.as_text(*self._table()), *self._findings])
+        return "\n".join([table.as_text(*self._table()), *self._sentences()])
 
     def _repr_html_(self) -> str:
-        paragraphs = "".join(map(table.as_paragraph, self._findings))
+        paragraphs = "".join(map(table.as_paragraph, self._sentences()))
         return table.as_html(*self._table()) + paragraphs + self._timeline
 
     def _table(self) -> tuple[table.Columns, list[list[str]], str]:
-        columns = _COLUMNS if self.seconds is None else _TIMED_COLUMNS
-        return columns, [*map(_cells, self)], self._summary()
-
-    def _summary(self) -> str:
-        known = self.memory_bytes is not None
-        memory = f" A device needs {self.memory_bytes:,} bytes of memory." if known else ""
         if not self:
             reason = "Ranks that share a device, as under vmap or simulate, need none."
-            return f"No collectives. {reason}{memory}"
-        summary = (
-            f"{len(self)} collective{'s' * (len(self) != 1)}. Each rank puts in "
-            f"{self.total_bytes:,} bytes a step, and its link carries {self.link_bytes:,}"
-        )
-        if any("branch" in row.inside for row in self):
-            summary += ", counting every branch"
-        if any(row.times is None for row in self):
-            summary += ", with each ? taken as 1"
-        return f"{summary}.{memory}"
+            return {}, [], f"No collectives. {reason}"
+        alike: dict[tuple[object, ...], list[Collective]] = {}
+        for row in self:
+            fixed = [cell for name, cell in _cells([row]).items() if name not in ("times", "waits")]
+            key = *fixed, row.bytes, row.times is None, "branch" in row.inside
+            alike.setdefault(key, []).append(row)
+        rows = [*map(_cells, alike.values())]
+        common = [name for name in _COMMON if len({row[name] for row in rows}) == 1]
+        shown = [x for x in rows[0] if x not in common and any(row[x] for row in rows)]
+        note = ", ".join(f"{name} = {rows[0][name]}" for name in common)
+        columns = {name: "left" if name in _WORDS else "right" for name in shown}
+        return columns, [[row[x] for x in shown] for row in rows], note and f"In all rows: {note}."
+
+    def _sentences(self) -> Iterator[str]:
+        branches = ", counting every branch" * any("branch" in row.inside for row in self)
+        unknown = ", with each ? taken as 1" * any(row.times is None for row in self)
+        if self:
+            yield (
+                f"{len(self)} collective{'s' * (len(self) != 1)}. Each rank puts in "
+                f"{size_text(self.total_bytes)} a step, and its link carries "
+                f"{size_text(self.link_bytes)}{branches}{unknown}."
+            )
+        if self.memory_bytes is not None:
+            yield f"A device needs {size_text(self.memory_bytes)} of memory."
+        yield from self._findings
 
 
-def _cells(row: Collective) -> list[str]:
-    counts = row.group_size, row.machines, row.bytes, row.link_bytes, row.times
-    numbers = ["?" if count is None else f"{count:,}" for count in counts]
-    overlapped = {True: "yes", False: "no", None: ""}[row.overlapped]
-    place = [" > ".join(row.inside), overlapped, row.source, row.transport]
-    times = [duration(each) for each in (row.seconds, row.waiting_seconds) if each is not None]
-    return [row.operation, row.dtype, ", ".join(row.axes), *numbers, *place, *times]
+def _times(row: Collective) -> int:
+    return 1 if row.times is None else row.times
+
+
+def _cells(alike: list[Collective]) -> dict[str, str]:
+    """One line for collectives that differ only in when they run. Its wait is their mean."""
+    row, times = alike[0], sum(map(_times, alike))
+    waited = sum((each.waiting_seconds or 0) * _times(each) for each in alike)
+    cells = {
+        "operation": row.operation,
+        "dtype": row.dtype,
+        "axes": ", ".join(row.axes),
+        "ranks": f"{row.group_size:,}",
+        "machines": f"{row.machines:,}",
+        "bytes": size_text(row.bytes),
+        "link bytes": size_text(row.link_bytes),
+        "times": "?" if row.times is None else f"{'≤' * ('branch' in row.inside)}{times:,}",
+        "pass": row.phase,
+        "overlapped": {True: "yes", False: "no", None: ""}[row.overlapped],
+        "source": row.source,
+        "transport": row.transport,
+    }
+    if row.seconds is not None:  # The times say what these two only hint at.
+        del cells["link bytes"], cells["overlapped"]
+        cells |= {"takes": duration(row.seconds), "waits": duration(waited / (times or 1))}
+    return cells

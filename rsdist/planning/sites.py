@@ -31,6 +31,7 @@ class Context(NamedTuple):
     inside: tuple[str, ...] = ()
     overlapped: bool = False
     source: str = ""
+    phase: str = ""
 
 
 class Site(NamedTuple):
@@ -95,6 +96,7 @@ def find_sites(schedule: Schedule, device_ids: Sequence[int]) -> list[Site]:
             # An asynchronous operation counts once, where it starts.
             if opcode.endswith(("-update", "-done")):
                 continue
+            context = context._replace(phase=_phase(instruction) or context.phase)
             if opcode.endswith("-start") or opcode == "send":
                 meanwhile = _until_done(instruction, ordered[place + 1 :])
                 overlapped = any(computes(schedule, each) for each in meanwhile)
@@ -122,6 +124,12 @@ def computes(schedule: Schedule, instruction: Message) -> bool:
         or x.custom_call_target not in ("", "AllocateBuffer")
         for x in schedule.within(instruction)
     )
+
+
+def _phase(instruction: Message) -> str:
+    """JAX names an operation after the transformations that made it."""
+    name = metadata(instruction).op_name
+    return "backward" if "transpose(" in name else "forward" if "jvp(" in name else ""
 
 
 def _source_of_input(schedule: Schedule, x: Message) -> str:

@@ -8,11 +8,14 @@ from xml.etree import ElementTree
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import linen
 from jax import P, lax
 
 import rsdist
-from rsdist.viz import explain
+from rsdist.table import size_text
+from rsdist.viz import Collective, Explanation, explain
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
 
@@ -154,7 +157,7 @@ def test_loops_and_branches():
         (20, 1, ("branch",)),
     ]
     assert rows.total_bytes == 4 + 120 + 12 + 112 + 40
-    assert "288 bytes a step, and its link carries 432, counting every branch, with" in repr(rows)
+    assert "288 B a step, and its link carries 432 B, counting every branch, with" in repr(rows)
 
 
 def test_the_step_is_not_run():
@@ -177,15 +180,68 @@ def test_the_table_in_a_terminal():
     line = inspect.getsourcelines(größe)[1] + 1
     table = explain(jax.pmap(größe, "b"), np.ones((4, 1000)))
     assert str(table).splitlines() == [
-        "operation   dtype    axes  group size  machines  bytes  link bytes  times  inside  "
-        "overlapped  source     transport",
-        "----------  -------  ----  ----------  --------  -----  ----------  -----  ------  "
-        "----------  ---------  ---------",
-        "all_reduce  float32  b              4         1  4,000       6,000      1          "
-        f"            größe:{line}  XLA",
-        "1 collective. Each rank puts in 4,000 bytes a step, and its link carries 6,000. "
-        f"A device needs {table.memory_bytes:,} bytes of memory.",
+        "operation   axes  ranks      bytes  link bytes  times  source",
+        "----------  ----  -----  ---------  ----------  -----  ---------",
+        f"all_reduce  b         4  3.906 KiB   5.859 KiB      1  größe:{line}",
+        "In all rows: dtype = float32, machines = 1, transport = XLA.",
+        "1 collective. Each rank puts in 3.906 KiB a step, and its link carries 5.859 KiB.",
+        f"A device needs {size_text(table.memory_bytes)} of memory.",
     ]
+
+
+def test_equal_rows_print_as_one_and_a_column_shows_where_rows_differ():
+    row = Collective("permute", "int8", 2, 3 * 2**30, 3, ("loop",), "f:1", seconds=1)
+    row = dataclasses.replace(row, waiting_seconds=1)
+    changes = [
+        {"dtype": "int32", "times": None},
+        {"times": 1, "inside": (), "waiting_seconds": 0},
+        {"inside": ("loop", "branch"), "machines": 2},
+    ]
+    table = Explanation([row, *(dataclasses.replace(row, **each) for each in changes)])
+    assert [" ".join(line.split()) for line in str(table).splitlines()[2:6]] == [
+        "permute int8 2 1 3 GiB 4 f:1 1.00 s 750.0 ms",
+        "permute int32 2 1 3 GiB ? f:1 1.00 s 1.00 s",
+        "permute int8 2 2 3 GiB ≤3 f:1 1.00 s 1.00 s",
+        "In all rows: transport = XLA.",
+    ]
+
+
+def test_a_row_tells_its_pass_and_the_users_line_that_calls_a_library():
+    class Block(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return total(jnp.sin(linen.Dense(8, use_bias=False, name="up")(x)))
+
+    def loss(stack, x):
+        def layer(x, weight):
+            return Block().apply({"params": {"up": {"kernel": weight}}}, x), None
+
+        return rsdist.scan_layers(layer, x, stack, spec, "a")[0].var()
+
+    def step(stack, x):
+        gradient = jax.shard_map(jax.grad(loss), mesh=grid(), in_specs=specs, out_specs=spec)
+        return optax.tree.norm(gradient(stack, x))
+
+    def line(function, offset):
+        return f"{function.__name__}:{inspect.getsourcelines(function)[1] + offset}"
+
+    spec, _ = specs = P(None, "a", "b"), P("a")
+    table = explain(step, np.ones((3, 8, 32), np.float32), X)
+    outside = {row.source for row in table if not row.phase}
+    assert outside == {line(step, 2)}
+    assert {(row.operation, row.phase, row.source) for row in table if row.inside} == {
+        ("all_gather", "forward", line(loss, 4)),
+        ("all_reduce", "forward", line(total, 1)),
+        ("all_gather", "backward", line(loss, 4)),
+        ("all_reduce", "backward", "Block." + line(Block.__call__, 2)),
+        ("reduce_scatter", "backward", line(loss, 4)),
+    }
+    assert "backward" in repr(table) and max(map(len, repr(table).splitlines())) <= 100
+
+
+def test_a_step_that_is_all_in_a_library_has_the_librarys_lines():
+    (row,) = explain(optax.tree.sum, rsdist.shard(X, P("b"), grid()))
+    assert row.source.startswith("tree_sum:")
 
 
 def test_link_bytes_follow_the_factors_of_nccl_tests():
@@ -242,8 +298,8 @@ def test_names_stay_text():
     name = '<b class="x">&amp;'
     step.__code__ = step.__code__.replace(co_name=name, co_qualname=name)
     page = ElementTree.fromstring(f"<div>{explain(jax.pmap(step, 'b'), X)._repr_html_()}</div>")
-    *cells, source, _ = (cell.text for cell in page.iter("td"))
-    assert cells == ["all_reduce", "float32", "b", "4", "1", "32", "48", "1", None, None]
+    *cells, source = (cell.text for cell in page.iter("td"))
+    assert cells == ["all_reduce", "b", "4", "32 B", "48 B", "1"]
     assert source.startswith(f"{name}:")
 
 

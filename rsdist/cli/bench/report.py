@@ -4,12 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_UNITS = ["B", "KiB", "MiB", "GiB"]
-
-
-def size_text(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{size / 1024**power:.4g} {_UNITS[power]}"
+from rsdist.table import size_text
 
 
 def title(report: Mapping[str, Any]) -> str:
