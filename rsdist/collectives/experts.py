@@ -168,7 +168,8 @@ def combine(rows: PyTree, route: Route, gates: ArrayLike | None = None) -> PyTre
         if leaf.array.shape[:2] != slots:
             raise ValueError(
                 f"{leaf.where.replace(': x', ': rows', 1)} has shape {leaf.array.shape}. Begin it "
-                f"with {slots}, this rank's experts and their capacity, as dispatch does."
+                f"with {slots}, this rank's experts and their capacity, as dispatch does. If "
+                "unshard has gathered all experts' weights, pass their specs to it as keep=."
             )
     gates = None if gates is None else jnp.asarray(gates)
     if gates is not None and gates.shape != kept.shape:

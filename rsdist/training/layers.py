@@ -92,7 +92,17 @@ def scan_layers(
     plans = [[(axis - 1, over) for axis, over in plan] for plan in plans]
 
     def apply(carry: Any, whole: Arrays) -> tuple[Any, Any]:
-        return layer_fn(carry, arrays.merge(whole))
+        try:
+            return layer_fn(carry, arrays.merge(whole))
+        except (TypeError, ValueError) as error:
+            for (name, x), plan in zip(named_leaves(arrays.part, "shards"), plans, strict=True):
+                if keep is None and jnp.ndim(x) > 3 and 0 in dict(plan):  # A stack of matrices.
+                    error.add_note(
+                        f"scan_layers has gathered all of {name}. If it holds experts, of which "
+                        "dispatch gives a rank only its own, pass their specs as keep=."
+                    )
+                    break
+            raise
 
     def gather(layer: Arrays) -> Arrays:
         each = zip(layer, plans, dtypes, strict=True)

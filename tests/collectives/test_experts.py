@@ -321,3 +321,26 @@ def test_with_a_process_for_each_rank():
     keywords = "bit_for_bit or a_layer or every_label or whatever_the_skew"
     suites = [f"tests/collectives/test_{name}.py" for name in ("experts", "ragged")]
     test_processes.assert_suites_pass(3, "not gpu and not slow", keywords, suites)
+
+
+@pytest.mark.parametrize(("experts", "is_scanned"), [(4, True), (2, True), (2, False)])
+def test_experts_that_were_gathered_for_want_of_keep_are_told_so(experts, is_scanned):
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], ("i",)), jax.P(None, "i", None, None)
+
+    def layer(x, weights):
+        rows, route = rsdist.dispatch(x, np.zeros(2, int), "i", experts=experts, capacity=2)
+        return rsdist.combine(rows @ weights["up"], route), None
+
+    def model(keep, stack, x):
+        if is_scanned:
+            return rsdist.scan_layers(layer, x, {"up": stack}, spec, "i", keep=keep)[0]
+        return layer(x, {"up": rsdist.unshard(stack, spec, "i", keep=keep)[0]})[0]
+
+    def trace(keep):
+        specs = {"in_specs": (spec, jax.P("i")), "out_specs": jax.P("i")}
+        step = jax.shard_map(lambda *args: model(keep, *args), mesh=mesh, **specs)
+        return jax.eval_shape(step, np.ones((3, experts, 5, 5), "f"), np.ones((4, 5), "f"))
+
+    assert trace(spec).shape == (4, 5)
+    with pytest.raises((TypeError, ValueError), match=r"shards\['up'\].* keep=|unshard.* keep="):
+        trace(None)
