@@ -1,4 +1,4 @@
-"""Faults that were model-written without a look at the checker, and marked before any was scored.
+"""Model-written faults on which the checker was tuned.
 
 A comment names the public report that suggested the kind of fault.
 """

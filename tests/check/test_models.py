@@ -7,10 +7,11 @@ from rsdist import check
 from rsdist.planning.check import meshes
 from rsdist.planning.check.baseline import Baseline
 from rsdist.planning.check.runs import Run
-from tests.check import faults, further_faults, held_out_faults, models
+from tests.check import faults, further_faults, held_out_faults, models, more_faults, wider_faults
 
 DTYPES = ["float32", "bfloat16"]
 FAULTS = faults.FAULTS + held_out_faults.FAULTS + further_faults.FAULTS
+FAULTS += more_faults.FAULTS + wider_faults.FAULTS
 IN_CI = {
     "edges wrap within a rank": pytest.mark.long,
     "blocks counted the other way round": [pytest.mark.slow, pytest.mark.ci],
@@ -26,6 +27,14 @@ NAMED_ELSEWHERE = {
     "padded in front",
     "halo after the block",
     "products overwritten",
+    "gathered logits in the split cross entropy",
+    "jacobian of replicated parameters",
+    "clipped before the gradients are summed",
+    "loss divided by the global microbatch and then averaged",
+    # The marked line has no operation on arrays.
+    "each block starts from the old state",
+    "every block starts from the kept state",
+    "spacing from the number of all ranks",
 }
 if jax.__version_info__ < (0, 12):
     # JAX 0.10 gives the call of the custom_vjp function, and 0.12 the line in its backward rule.
@@ -44,6 +53,10 @@ ADVICE = {
     "blocks counted the other way round": "other positions",
     "no gradient through the other ranks' mean": "Remove the stop_gradient",
     "sent backwards": "Check the direction",
+    "maximum of one rank's logits": "reduces only this rank's part",
+    "maxima summed": "Check the op",
+    "jacobian of replicated parameters": 'to="varying"',
+    "positions interleaved": "the length that multiplies it",
 }
 
 

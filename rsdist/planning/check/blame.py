@@ -30,7 +30,8 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
         others = [x for x in lost if BRANCH in x.primitives and not ranks.twins[x.site]]
         nodes = [x for x in others if x.is_data][-1:] or nodes
     is_derived = missing.site.backward and not any(sums.origin(x, ranks) for x in nodes[0].operands)
-    if is_derived and (sends := [x for x in lost if x.primitives & SENDS]):
+    sends = [x for x in lost if x.primitives & SENDS and x.order <= nodes[-1].order]
+    if is_derived and sends:
         # The user did not write the arithmetic of a derivative, but what it is sent by.
         return max(sends, key=lambda x: x.site.backward)
     if destroyer := routes.destroyer(holders, nodes):
@@ -46,5 +47,6 @@ def _cause(nodes: list[Node], ranks: Matching) -> Node:
     """For values whose operands the ranks all have: what misled them, or else the first."""
     if origin := sums.misleader(nodes[0], ranks):
         return origin
-    is_collective = nodes[0].primitives & COLLECTIVES
-    return nodes[0] if is_collective else routes.misplacer(nodes, ranks) or nodes[0]
+    if nodes[0].primitives & COLLECTIVES:
+        return routes.mask(nodes[0], ranks) or nodes[0]
+    return routes.misplacer(nodes, ranks) or nodes[0]

@@ -80,7 +80,8 @@ class Matching:
     def is_moved(self, node: Node) -> bool:
         """Whether its site has one device's numbers, but not in their places."""
         twins = [x for x in self.twins[node.site] if x.name == node.name and x.is_varied]
-        return not self.matches[node] and any(x in self.found for x in twins)
+        lost = [x for x in twins if x not in self.scales]
+        return not self.matches[node] and any(x in self.found for x in lost[:1])
 
     def _match(self, node: Node, twins: Sequence[Twin]) -> Match | None:
         slack, pools = self._pools(*twins)

@@ -8,7 +8,7 @@ from rsdist.planning.check import sums
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node
 from rsdist.planning.check.sites import Site
-from rsdist.planning.check.tracing import SENDS, SUMS
+from rsdist.planning.check.tracing import COLLECTIVES, SENDS, SUMS
 
 _ADDS = {"add", "sub", "add_any"}
 _REDUCTIONS = SUMS | {"reduce_max", "reduce_min", "argmax", "argmin", "sort", "top_k"}
@@ -33,6 +33,12 @@ _TEXTS = {
     "Check that none sums it over the ranks, and that its gradient reaches the gather.",
     "index": "gives other positions on the ranks of {over} than on one device.\nIn a split "
     "dimension, they start at rsdist.rank({name}) * the local length.",
+    "offset": "gives other positions on the ranks of {over} than on one device.\nCheck the rank's "
+    "axis, the length that multiplies it, and that it counts in the direction of what is sent.",
+    "joined": "joins the ranks of {over} into a value that one device does not have.\nCheck the "
+    "op, the root and the axes, and that the ranks hold terms of one value, not different shards.",
+    "derived": "sums the gradients of the ranks of {over}, since JAX takes a value for shared.\n"
+    'For each rank\'s own gradient, pass it through jax.lax.pcast(x, {name}, to="varying") first.',
     "split": "reduces only this rank's part of what is split over {over}.\nJoin the ranks "
     "at once with rsdist.all_reduce(..., {name}) and the same op, or gather the operand.",
     "other": "is the first whose ranks over {over} do not make up one device's value.\nCheck that "
@@ -48,6 +54,8 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     match, names = ranks.matches[node], node.primitives
     term = next((x for x in [node, *node.operands] if ranks.is_partial(x)), None)
     data = [ranks.matches[x] for x in node.operands if x.is_data]
+    is_split = all(data) and any("split" in x.joins for x in data if x)
+    forward = {y for x in ranks.nodes[node.site.forward] for y in x.primitives}
     cases = {
         "random": "random_bits" in names,
         "cut": "stop_gradient" in names and not match,
@@ -56,11 +64,14 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
         "map": "shard_map" in names,
         "gathered": match and names & SENDS,
         "lagging": match,
+        "split": names & _REDUCTIONS and is_split and not (term or "psum" in names),
+        "derived": node.name == "psum" and "pvary" in forward and not forward & COLLECTIVES,
+        "joined": "psum" in names and not term,
         "moved": names & SENDS or (node.is_data and ranks.is_moved(node)),
         "added": term and names & _ADDS and not names & {"mul", "div", "dynamic_slice", "gather"},
         "used": term,
-        "index": node.is_index or not node.is_data,
-        "split": names & _REDUCTIONS and all(data) and any("split" in y.joins for y in data if y),
+        "offset": node.is_index,
+        "index": not node.is_data,
         "other": True,
     }
     name, term = quoted(axes) if len(axes) == 1 else str(tuple(axes)), term or node
@@ -76,7 +87,9 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     )
     lines = [f"{os.path.basename(site.filename or '')}:{site.lineno}    {_line(site).strip()}"]
     lines += ["in the backward pass, " * node.site.backward + text]
-    lines += dict.fromkeys(_operand(x, axes, ranks) for x in node.operands[:6])
+    # What has the node's own site is from inside the library that it calls.
+    operands = [x for x in node.operands if x.site != node.site and x.name != "axis_index"]
+    lines += dict.fromkeys(_operand(x, axes, ranks) for x in operands[:6])
     return "\n".join(lines)
 
 

@@ -32,6 +32,8 @@ def first_missing(results: Sequence[Twin], twins: list[Twin], ranks: Matching) -
 def _cleared(twins: list[Twin], ranks: Matching) -> set[Twin]:
     """A right step lacks many values, as ring attention does its weights, but not their results."""
     cleared, used, doubted = set[Twin](), set[Twin](), set[Twin]()
+    # A right turn of a loop says nothing of what another turn takes from the same operand.
+    unfinished = {(x.source, y) for x in twins if x not in ranks.found for y in x.operands}
     for twin in reversed(twins):
         # What only right values use is not at fault, even if they ignore a part of it.
         if twin in used and twin not in doubted and twin not in ranks.scales:
@@ -44,7 +46,10 @@ def _cleared(twins: list[Twin], ranks: Matching) -> set[Twin]:
             # To have a value among others does not show that its mask keeps the others out.
             is_loose = twin in ranks.found and twin not in ranks.scales
             lacking = [x for x in lacking if x.is_data or x.is_varied or not is_loose]
+            lacking = [x for x in lacking if not (is_loose and (twin.source, x) in unfinished)]
             cleared.update(x for x in lacking if x.site.backward == twin.site.backward)
+        elif is_right and twin.name == "gather":
+            cleared.update(x for x in twin.operands if x.is_index)
         elif twin.name == "concatenate" and sum(x.is_data for x in twin.operands) > 1:
             # What a rank's slice lacks, its neighbour may send.
             cleared.update(x for x in twin.operands if x.name == "slice")

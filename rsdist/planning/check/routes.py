@@ -52,8 +52,9 @@ def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
     """The likeliest of what places their operands: an offset, a write, a send, a choice by rank."""
 
     def may_be_misplaced(x: Node) -> bool:
-        # Operands that have met rightly were in the right places.
-        is_joint = x.name in _ARITHMETIC and sum(y.is_data for y in x.operands) > 1
+        # Operands that have met rightly were in the right places, unless one was broadcast.
+        full = (y for y in x.operands if y.shape == x.shape or x.name == "dot_general")
+        is_joint = x.name in _ARITHMETIC and sum(y.is_data for y in full) > 1
         masks = (y for y in x.operands if y.array.dtype == bool and y.shape)
         is_masked = x.is_data and x.name == "select_n" and any(masks)
         has_met = (is_joint or is_masked) and ranks.twins[x.site]
@@ -71,14 +72,23 @@ def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
     return next(iter(offsets + writes + sends + ranked + firsts), None)
 
 
+def mask(node: Node, ranks: Matching) -> Node | None:
+    """What lets more or less than a rank's own part into a sum, as from a split table."""
+    chosen = [x for x in node.operands if x.name == "select_n" and not ranks.matches[x]]
+    masks = reach([y for x in chosen for y in x.operands], lambda x: x.array.dtype == bool)
+    return next((x for x in masks if x.is_index and x.is_data), None)
+
+
 def cut(missing: Twin, ranks: Matching) -> Node | None:
     """A `stop_gradient` at a collective, in the part of the step whose gradient is `missing`."""
     own = [x for x, match in ranks.matches.items() if not (match or x.site.backward)]
-    for stop in (x for x in own if missing.site.backward and "stop_gradient" in x.primitives):
+    stops = (x for x in ranks.matches if "stop_gradient" in x.primitives and not x.site.backward)
+    for stop in stops if missing.site.backward else ():
         part = {stop}
         for node in own:
             if part.intersection(node.operands):
                 part.add(node)
+        part.update([x for x in ranks.matches if part.intersection(x.operands)])
         part.update(reach([stop], lambda x: not ranks.matches[x]))
         near = [x for x in ranks.matches if x.site.line == stop.site.line or stop in x.operands]
         is_sent = any(x.primitives & COLLECTIVES for x in near + stop.operands)

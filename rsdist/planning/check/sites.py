@@ -31,6 +31,10 @@ class Site:
     def line(self) -> tuple[str | None, int | None]:
         return self.filename, self.lineno
 
+    @property
+    def forward(self) -> "Site":
+        return dataclasses.replace(self, backward=False)
+
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:

@@ -1,6 +1,5 @@
 """Finds the sum over ranks that is missing, late or extra, behind a partial or scaled value."""
 
-import dataclasses
 from collections.abc import Callable
 
 from rsdist.planning.check.matching import Match, Matching
@@ -45,15 +44,18 @@ def _is_summed(node: Node, ranks: Matching) -> bool:
     """Whether the ranks are joined right after it, so that their sum is late, and not missing."""
     later = {node}
     for x in ranks.matches:
-        if x.shape == node.shape and not x.primitives & SUMS and later.intersection(x.operands):
+        if (
+            x.array.size >= node.array.size
+            and not x.primitives & SUMS
+            and later.intersection(x.operands)
+        ):
             later.add(x)
     return any("psum" in x.primitives for x in later)
 
 
 def _gather(node: Node, ranks: Matching) -> Node:
     """The gather that made its forward value whole, which is why a sum is extra or missing."""
-    site = dataclasses.replace(node.site, backward=False)
-    forward = [x for x in ranks.nodes[site] if x.order <= node.order]
+    forward = [x for x in ranks.nodes[node.site.forward] if x.order <= node.order]
     chain = _chain(forward[-1], ranks, lambda y: {*y.joins} == {"whole"}) if forward else []
     return chain[-1] if chain and chain[-1].primitives & SENDS else node
 

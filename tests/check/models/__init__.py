@@ -12,6 +12,9 @@ NAMES = [
     "pipeline",
     "stencil",
     "experts",
+    "state_space",
+    "monte_carlo",
+    "retrieval",
 ]
 
 

@@ -1,7 +1,4 @@
-"""Twenty faults, five of them in a model that the checker was not written with.
-
-They were model-written without a look at the checker, and marked before any was scored.
-"""
+"""Model-written faults, five of them in a recurrence, on which the checker was tuned."""
 
 from tests.check.planting import Fault
 

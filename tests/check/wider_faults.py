@@ -1,4 +1,4 @@
-"""Faults that were model-written without a look at the checker, and marked before any was scored.
+"""Model-written faults, many in sampling and retrieval, on which the checker was tuned.
 
 Where a comment names a public report, the fault is of the kind reported there.
 """
