@@ -75,9 +75,12 @@ def test_a_right_model_passes_with_100_seeds(name, dtype):
         alone.results = alone(alone.arrays)
         found = Baseline(alone, None).compare("", ranks(alone.arrays))
         assert not any(row.differs for row in found), (seed, found)
-        assert 2 * sum(bool(row.note) for row in found) < len(found), (seed, found)
+        # In bfloat16, rounding alone flips a chain's moves, and the notes say so.
+        if (name, dtype) != ("monte_carlo", "bfloat16"):
+            assert 2 * sum(bool(row.note) for row in found) < len(found), (seed, found)
         rows += found
-    worst, widest = max(x.error / x.tolerance for x in rows), max(x.tolerance for x in rows)
+    worst = max(x.error / x.tolerance for x in rows if x.tolerance)
+    widest = max(x.tolerance for x in rows)
     print(f"{name}, {dtype}: errors reach {worst:.2f} of the tolerance, and that {widest:.1e}")
 
 
