@@ -15,6 +15,8 @@ NAMES = [
     "state_space",
     "monte_carlo",
     "retrieval",
+    "policy",
+    "particle_mesh",
 ]
 
 
