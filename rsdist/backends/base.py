@@ -79,17 +79,16 @@ class BaseBackend(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
-        """`out` may be `source`."""
-
     def reduce(self, source: Buffer, op: ReduceOp, root: int | None, out: Out) -> Buffer:
-        """Only the root's result counts, and only the root passes an `out`. None is every rank."""
-        return self.all_reduce(source, op, out)
+        """Only the root's result counts, and only the root passes an `out`, which may be `source`.
+
+        With None, every rank is a root.
+        """
 
     def reduce_scatter(self, pieces: Sequence[Buffer], op: ReduceOp, out: Out) -> Buffer:
         """The reduction of every rank's `pieces[rank]`. The pieces may differ in size."""
         start = sum(piece.size for piece in pieces[: self.rank])
-        total = self.all_reduce(join(pieces), op, None)
+        total = self.reduce(join(pieces), op, None, None)
         return copy(total[start : start + pieces[self.rank].size], out)
 
     @abc.abstractmethod

@@ -76,7 +76,7 @@ class MpiBackend(BaseBackend):
         kinds = {ReduceOp.MEAN: "", ReduceOp.MIN: "i", ReduceOp.MAX: "i"}.get(op, "iufc")
         return dtype.itemsize >= 4 and dtype.kind in kinds
 
-    def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
+    def reduce(self, source: Buffer, op: ReduceOp, root: int | None, out: Out) -> Buffer:
         self.enter()
         out = empty(source.size, source.dtype) if out is None else out
         its_op = getattr(self._mpi, "PROD" if op is ReduceOp.PRODUCT else op.name)

@@ -15,7 +15,7 @@ class SoloBackend(BaseBackend):
         super().__init__(peers)
         self.platform = platform
 
-    def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
+    def reduce(self, source: Buffer, op: ReduceOp, root: int | None, out: Out) -> Buffer:
         return copy(source, out)
 
     def broadcast(self, source: Buffer, size: int, root: int, out: Out) -> Buffer:

@@ -34,7 +34,7 @@ class TieredBackend(GlooTcpBackend):
         super().begin(call)
         self._local.begin(call)
 
-    def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
+    def reduce(self, source: Buffer, op: ReduceOp, root: int | None, out: Out) -> Buffer:
         """In parts, so that the subtotals of a huge array take little memory."""
         self.enter()
         out = empty(source.size, source.dtype) if out is None else out

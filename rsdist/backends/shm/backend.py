@@ -78,16 +78,11 @@ class ShmBackend(BaseBackend):
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
         return eager_kernel(dtype, op) is not None
 
-    def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
-        out = empty(source.size, source.dtype) if out is None else out
-        self._run(Kind.ALL_REDUCE, [source], [out], eager_kernel(source.dtype, op))
-        return out
-
     def reduce(self, source: Buffer, op: ReduceOp, root: int | None, out: Out) -> Buffer:
-        if root in (None, self.rank):
-            return self.all_reduce(source, op, out)
-        self._run(Kind.ALL_REDUCE, [source], [None], eager_kernel(source.dtype, op))
-        return source
+        if out is None and root in (None, self.rank):
+            out = empty(source.size, source.dtype)
+        self._run(Kind.ALL_REDUCE, [source], [out], eager_kernel(source.dtype, op))
+        return source if out is None else out
 
     def reduce_scatter(self, pieces: Sequence[Buffer], op: ReduceOp, out: Out) -> Buffer:
         mine, result = pieces[self.rank], out

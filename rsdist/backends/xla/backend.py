@@ -56,7 +56,7 @@ class XlaBackend(BaseBackend):
     def reduces(self, dtype: np.dtype, op: ReduceOp) -> bool:
         return not is_sub_byte(dtype)
 
-    def all_reduce(self, source: Buffer, op: ReduceOp, out: Out) -> Buffer:
+    def reduce(self, source: Buffer, op: ReduceOp, root: int | None, out: Out) -> Buffer:
         return self.all_reduce_among(range(self.size), source, op, out)
 
     def all_reduce_among(
