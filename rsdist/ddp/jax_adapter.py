@@ -38,12 +38,9 @@ class JaxAdapter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Released pickles hold the totals without their dtypes.
-        stored = {
-            n: (x, getattr(x, "dtype", None)) for n, x in state.pop("_accumulated", {}).items()
-        }
-        vars(self).update(
-            {"_totals": stored, **state}, _compiled=functools.lru_cache(_LOSSES_KEPT)(self._compile)
-        )
+        stored = state.pop("_accumulated", {})
+        self._totals = {name: (x, getattr(x, "dtype", None)) for name, x in stored.items()}
+        vars(self).update(state, _compiled=functools.lru_cache(_LOSSES_KEPT)(self._compile))
 
     @property
     def module(self) -> Any:
