@@ -9,10 +9,8 @@ from rsdist.engine import Communicator, default, group_of, rank_number
 
 def communicator(group: Any, what: str) -> Communicator | None:
     """None, after a warning, on a rank outside the group: there the call does nothing."""
-    if found := (default.group or default.require(what)) if group is None else group_of(group):
+    if found := (default.group if group is None else group_of(group)) or default.find(group, what):
         return found.running or found.communicator()
-    if not isinstance(group, int) or group != default.NON_MEMBER:
-        raise TypeError(f"{what}: group must be one of rsdist's process groups, not {group!r}.")
     rank = queries.get_rank()
     warnings.warn(f"{what} does nothing on rank {rank}, which is not in the group.", stacklevel=3)
     return None

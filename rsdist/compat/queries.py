@@ -8,14 +8,14 @@ from rsdist import identity as identities
 from rsdist.backends.shm import core
 from rsdist.backends.xla import gpus
 from rsdist.compat.process_group import ProcessGroup
-from rsdist.engine import Backend, Group, checked_rank, default, group_of
+from rsdist.engine import Backend, Group, checked_rank, default
 
 
 def get_rank(group: Any = None) -> int:
     """This process's rank in the group, or -1 outside it. Before init: the launcher's, else 0."""
     if group is None:
         return identities.current().rank
-    return -1 if group == default.NON_MEMBER else member_of(group, "get_rank").rank
+    return found.rank if (found := default.find(group, "get_rank")) else -1
 
 
 def get_world_size(group: Any = None) -> int:
@@ -57,7 +57,7 @@ def is_initialized() -> bool:
 
 def get_backend(group: ProcessGroup | None = None) -> Backend:
     """The group's `Backend`, which equals its name in lower case."""
-    return Backend(member_of(group, "get_backend").config.label)
+    return Backend(_joined(group, "get_backend").config.label)
 
 
 def get_default_backend_for_device(device: Any) -> Backend:
@@ -80,7 +80,7 @@ def get_default_backend_for_device(device: Any) -> Backend:
 
 def get_process_group_ranks(group: ProcessGroup | None) -> list[int]:
     """The global rank of each member, in the group's order."""
-    return list(member_of(group, "get_process_group_ranks").ranks)
+    return list(_joined(group, "get_process_group_ranks").ranks)
 
 
 def get_global_rank(group: ProcessGroup | None, group_rank: int) -> int:
@@ -139,15 +139,10 @@ def is_xccl_available() -> bool:
     return False
 
 
-def member_of(group: Any, what: str) -> Group:
-    """The engine's group for a `group=` argument, which this rank must be in."""
-    if group is None:
-        return default.require(what)
-    if group == default.NON_MEMBER:
-        raise ValueError(f"{what}: rank {get_rank()} is not in this group, so it cannot tell.")
-    if found := group_of(group):
+def _joined(group: Any, what: str) -> Group:
+    if found := default.find(group, what):
         return found
-    raise TypeError(f"{what}: group must be one of rsdist's process groups, not {group!r}.")
+    raise ValueError(f"{what}: rank {get_rank()} is not in this group, so it cannot tell.")
 
 
 def place_among(ranks: Sequence[int], global_rank: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 
 from rsdist import identity as identities
 from rsdist.backends.xla import gpus
-from rsdist.compat import collectives, pickled, point_to_point, queries
+from rsdist.compat import collectives, pickled, point_to_point
 from rsdist.compat.config import DistributedConfig
 from rsdist.compat.process_group import ProcessGroup, process_group_for
 from rsdist.engine import Backend, Rendezvous, Subset, Work, default, open_group, options
@@ -171,8 +171,8 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
     Args:
         group: Any group. The default is the default group, after which init works again.
     """
-    if group != default.NON_MEMBER:
-        queries.member_of(group, "destroy_process_group").close()
+    if found := default.find(group, "destroy_process_group"):
+        found.close()
 
 
 def init_distributed(

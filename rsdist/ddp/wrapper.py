@@ -15,7 +15,7 @@ from rsdist.ddp.placement import Placement
 from rsdist.ddp.pytree_model import PytreeModel
 from rsdist.ddp.reducer import Reducer
 from rsdist.ddp.settings import DEFAULT_BUCKET_MB, Settings, checked_cap, listed
-from rsdist.engine import Group, default, group_of
+from rsdist.engine import Group, default
 
 load_torch_class: Any = None
 """Returns the subclass for torch modules. `rsdist.compat` sets it, as that is in a higher layer."""
@@ -101,7 +101,10 @@ class DistributedDataParallel:
             init_sync=init_sync,
             for_torch=for_torch,
         )
-        group = _checked_group(process_group)
+        if not (group := default.find(process_group, "DistributedDataParallel")):
+            raise ValueError(
+                "This rank is not in process_group. Wrap the model on its members only."
+            )
         self._wrap(module, group, process_group or group.handle, settings)
 
     @property
@@ -297,13 +300,3 @@ def _as_torch_module(asked: type) -> Any:
     if asked is DistributedDataParallel:
         return for_torch
     return type(asked.__name__, (asked, for_torch), {"__module__": asked.__module__})
-
-
-def _checked_group(handle: Any) -> Group:
-    if handle is None:
-        return default.require("DistributedDataParallel")
-    if group := group_of(handle):
-        return group
-    if isinstance(handle, int) and handle == default.NON_MEMBER:
-        raise ValueError("This rank is not in process_group. Wrap the model on its members only.")
-    raise TypeError(f"process_group must be one of rsdist's process groups, not {handle!r}.")

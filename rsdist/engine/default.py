@@ -3,7 +3,7 @@
 import copyreg
 from typing import Any
 
-from rsdist.engine.group import Group
+from rsdist.engine.group import Group, group_of
 from rsdist.errors import NotInitializedError
 
 NON_MEMBER = -100
@@ -18,6 +18,14 @@ def require(what: str) -> Group:
             f"{what} needs a process group. Call rsdist.compat.init_process_group() first."
         )
     return group
+
+
+def find(handle: Any, what: str) -> Group | None:
+    """The group that a caller's argument stands for; None on a rank outside it."""
+    found = require(what) if handle is None else group_of(handle)
+    if found or (isinstance(handle, int) and handle == NON_MEMBER):
+        return found
+    raise TypeError(f"{what}: the group must be one of rsdist's process groups, not {handle!r}.")
 
 
 def _pickled(chosen: Group) -> tuple[Any, ...]:
