@@ -1,9 +1,7 @@
 """Every use of private JAX API, each with a test in tests/test_jax_private.py.
 
-The coordinator's process runs this file without the package, and starts three times sooner for
-not importing `jax`. That is why the functions import what they need themselves.
-
-A function that gives `Changes` describes a patch, which `runtime/jax/patches.py` installs.
+A function that gives `Changes` describes a patch, which `runtime/jax/patches.py` installs. One that
+a job can do without imports what it needs itself, in case a newer JAX lacks that.
 """
 
 import functools
@@ -13,6 +11,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from jaxlib import _jax, xla_client
+
+# The coordinator's process runs this file alone, and starts three times sooner without `jax`.
+if __package__:
+    from jax._src import api, config, dispatch, distributed, util, xla_bridge
+    from jax._src.interpreters import pxla
 
 Changes = list[tuple[Any, str, Any]]
 """Objects, each with the name of an attribute and its new value."""
@@ -67,22 +70,16 @@ def separate_cpu_client(coordination: Any, gloo: Any, rank: int, size: int, devi
 
 def default_cpu_client(gloo: Any = None) -> Any:
     """The CPU client that JAX would make by itself, on the given Gloo."""
-    from jax._src import xla_bridge
-
     return xla_bridge.make_cpu_client(gloo)
 
 
 def around_backend_starts(start: Callable[[str, Callable[[], Any]], Any]) -> Changes:
     """Has `start(platform, jaxs_start)` give each backend."""
-    from jax._src import xla_bridge
-
     original = xla_bridge._init_backend
     return [(xla_bridge, "_init_backend", lambda name: start(name, lambda: original(name)))]
 
 
 def has_backends() -> bool:
-    from jax._src import xla_bridge
-
     return xla_bridge.backends_are_initialized()
 
 
@@ -102,14 +99,11 @@ def _redirect(function: Any, target: Callable[..., Any]) -> Changes:
 def answer_distributed_calls(
     initialize: Callable[..., None], shutdown: Callable[[], None]
 ) -> Changes:
-    from jax._src import distributed
-
     return _redirect(distributed.initialize, initialize) + _redirect(distributed.shutdown, shutdown)
 
 
 def before_exit(function: Callable[[], None]) -> Changes:
     """Precedes JAX's own `atexit` handler. `function` must remove the patch."""
-    from jax._src import api
 
     def clean_up() -> None:
         try:
@@ -121,26 +115,20 @@ def before_exit(function: Callable[[], None]) -> Changes:
 
 
 def set_partition(index: int) -> None:
-    from jax._src.distributed import global_state
-
-    global_state.partition_index = index
+    distributed.global_state.partition_index = index
 
 
 def set_world(coordination: Any, address: str | None, rank: int, size: int) -> None:
     """Does what `jax.distributed.initialize` does, less hosting the coordinator in rank 0."""
-    from jax._src.distributed import global_state
-
-    global_state.client = coordination
-    global_state.coordinator_address = address
-    global_state.process_id = rank
-    global_state.num_processes = size
+    distributed.global_state.client = coordination
+    distributed.global_state.coordinator_address = address
+    distributed.global_state.process_id = rank
+    distributed.global_state.num_processes = size
 
 
 def joined_world() -> tuple[Any, str | None, int, int]:
     """What `set_world` takes, as it is now. Asking starts no backend."""
-    from jax._src import xla_bridge
-    from jax._src.distributed import global_state as state
-
+    state = distributed.global_state
     if state.client is None and xla_bridge.backends_are_initialized():
         # The hosts of a TPU pod find each other without a coordinator.
         return None, None, xla_bridge.process_index(), xla_bridge.process_count()
@@ -161,15 +149,11 @@ def answer_preemption(is_reached: Callable[[int], bool]) -> Changes:
 
 def without_source_locations() -> AbstractContextManager[None]:
     """Keeps file names and lines out of a program: ranks must compile the very same one."""
-    from jax._src import config
-
     return config.traceback_in_locations_limit(0)
 
 
 def with_own_source_locations() -> AbstractContextManager[None]:
     """Keeps the persistent cache from giving an equal program that other lines of code made."""
-    from jax._src import config
-
     return config.compilation_cache_include_metadata_in_key(True)
 
 
@@ -187,8 +171,6 @@ def attention_without_cudnn() -> Changes:
 
 def place_shard(aval: Any, sharding: Any, shard: Any, device: Any, committed: bool = True) -> Any:
     """An array from this process's only shard of it, several times sooner than `device_put`."""
-    from jax._src.interpreters import pxla
-
     return pxla.batched_device_put(aval, sharding, [shard], [device], committed, enable_x64=True)
 
 
@@ -231,7 +213,7 @@ def annotate_programs(name: str, value_for: Callable[[Any, Sequence[Any]], str |
 
 def name_pmaps() -> Changes:
     """Has a `pmap`'s program take its function's name, as under `jit`. JAX gives all one name."""
-    from jax._src import pmap, util
+    from jax._src import pmap
 
     def shard_map(inner: Any, **settings: Any) -> Any:
         if (function := inspect.getclosurevars(inner).nonlocals.get("fun")) is not None:
@@ -263,7 +245,6 @@ def around_calls(
 
     `wrapper_for` gets a program's client, its devices, and a function that serializes it.
     """
-    from jax._src.interpreters import pxla
 
     class Wrapped(functools.partial):
         """Being no `ExecuteReplicated`, it keeps the program off JAX's path through C++."""
@@ -297,8 +278,6 @@ def _hlo(executable: Any) -> bytes:
 
 def finish_effects() -> None:
     """`jax.effects_barrier`, but it drops a step's error, which JAX would raise again and again."""
-    from jax._src import dispatch
-
     try:
         dispatch.wait_for_tokens()
     except _jax.JaxRuntimeError:
@@ -310,8 +289,6 @@ def clear_strong_caches() -> None:
 
     Unlike `jax.clear_caches`, it leaves compiled programs, whose caches have weak keys.
     """
-    from jax._src import util
-
     for cache in list(util._caches):
         if "Weakref" not in type(cache).__name__:
             cache.cache_clear()
