@@ -8,7 +8,6 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from rsdist.control import address as addresses
 from rsdist.control.blame import name_ranks
@@ -22,29 +21,18 @@ from rsdist.stores import PrefixStore, Store
 _WHAT = "start-up"
 
 
-class RankInfo(NamedTuple):
-    """How a rank takes part in the start-up."""
-
-    rank: int
-    size: int
-    timeout: float
-    master: str | None = None
-    address: str | None = None
-
-
-def connect(store: Store, info: RankInfo) -> Peers:
+def connect(store: Store, rank: int, size: int, timeout: float, address: str | None) -> Peers:
     """Waits for every rank, and returns all of them as peers on a new control channel."""
-    address, spread = info.address or addresses.from_environment(), False
-    if info.size > 1:
+    address = address or addresses.from_environment()
+    if size > 1:
         # A store that served an earlier group still holds its keys.
-        store = PrefixStore(f"rsdist/{store.add(f'rsdist/joined/{info.rank}', 1)}", store)
-        spread = report(store, info)
-    control = ControlChannel(
-        info.rank, info.size, address or _choose_address(store, info, spread), info.timeout
-    )
+        store = PrefixStore(f"rsdist/{store.add(f'rsdist/joined/{rank}', 1)}", store)
+        if report(store, rank, size, timeout):
+            address = address or _address_between_machines(store)
+    control = ControlChannel(rank, size, address or addresses.LOOPBACK, timeout)
     try:
         answer_inquiries(control)
-        peers = Peers(control, "job", range(info.size), info.timeout)
+        peers = Peers(control, "job", range(size), timeout)
         if peers.others:
             with peers.abandoning(_WHAT):
                 _link(store, peers)
@@ -55,24 +43,24 @@ def connect(store: Store, info: RankInfo) -> Peers:
     return peers
 
 
-def report(store: Store, info: RankInfo) -> bool:
+def report(store: Store, rank: int, size: int, timeout: float) -> bool:
     """Waits until all ranks have reported, and says whether they are on several machines."""
-    claim = f"{addresses.machine_fingerprint()} {info.size} {info.rank}"
-    machine, size, first = store.compare_set("first", "", claim).decode().split()
-    if int(size) != info.size:
-        _refuse(store, f"rank {first} has world size {size}, and rank {info.rank} has {info.size}")
+    claim = f"{addresses.machine_fingerprint()} {size} {rank}"
+    machine, its_size, first = store.compare_set("first", "", claim).decode().split()
+    if int(its_size) != size:
+        _refuse(store, f"rank {first} has world size {its_size}, and rank {rank} has {size}")
     if machine != claim.split()[0]:
         store.set("spread", "")
-    if info.master and not addresses.is_loopback(master := addresses.resolve(info.master)):
+    if store.host and not addresses.is_loopback(master := addresses.resolve(store.host)):
         store.set("master", master)
-    store.append("begun", f"{info.rank} ")
-    if store.add("count", 1) == info.size:
-        if absent := _absent(store, info, "begun"):
+    store.append("begun", f"{rank} ")
+    if store.add("count", 1) == size:
+        if absent := _absent(store, size, "begun"):
             _refuse(store, f"two processes have the same rank, and none has {name_ranks(absent)}")
         store.compare_set("complete", "", "yes")
     # Last, so that a rank that dies on the way counts as absent.
-    store.append("present", f"{info.rank} ")
-    if (outcome := _await(store, "complete", info.timeout, lambda: _absent(store, info))) != "yes":
+    store.append("present", f"{rank} ")
+    if (outcome := _await(store, "complete", timeout, lambda: _absent(store, size))) != "yes":
         raise MismatchError(outcome)
     return store.check(["spread"])
 
@@ -83,8 +71,8 @@ def _refuse(store: Store, reason: str) -> None:
     raise MismatchError(message)
 
 
-def _absent(store: Store, info: RankInfo, key: str = "present") -> list[int]:
-    return sorted(set(range(info.size)) - set(map(int, store.get(key).split())))
+def _absent(store: Store, size: int, key: str = "present") -> list[int]:
+    return sorted(set(range(size)) - set(map(int, store.get(key).split())))
 
 
 def _await(store: Store, key: str, timeout: float, awaited: Callable[[], list[int]]) -> str:
@@ -96,10 +84,8 @@ def _await(store: Store, key: str, timeout: float, awaited: Callable[[], list[in
         countdown.tick(lambda: Suspects(awaited()))
 
 
-def _choose_address(store: Store, info: RankInfo, spread: bool) -> str:
-    if not spread:
-        return addresses.LOOPBACK
-    if info.master and not addresses.is_loopback(master := addresses.resolve(info.master)):
+def _address_between_machines(store: Store) -> str:
+    if store.host and not addresses.is_loopback(master := addresses.resolve(store.host)):
         return addresses.route_to(master)
     # On the master's own machine its name often means loopback; the others know better.
     if store.check(["master"]):

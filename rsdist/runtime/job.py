@@ -96,8 +96,7 @@ class Job:
             elif size > 1 and (fresh := rendezvous.without_stale_keys(store, identity, timeout)):
                 store = cleanup.enter_context(fresh)
             self.store = store
-            info = bootstrap.RankInfo(identity.rank, size, timeout, store.host, address)
-            self.peers = bootstrap.connect(store, info)
+            self.peers = bootstrap.connect(store, identity.rank, size, timeout, address)
             cleanup.callback(self.peers.control.close)
             cleanup.callback(self.peers.close)
             with self.peers.abandoning("start-up"):

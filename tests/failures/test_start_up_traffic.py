@@ -25,8 +25,8 @@ def bytes_on_the_wire(port):
 def traffic(size):
     with TCPStore("127.0.0.1", 0, is_master=True) as server, ThreadPoolExecutor(size) as pool:
         clients = [TCPStore("127.0.0.1", server.port) for _ in range(size)]
-        seats = [bootstrap.RankInfo(rank, size, 200, "127.0.0.1") for rank in range(size)]
-        assert not any(list(pool.map(bootstrap.report, clients, seats)))
+        spread = pool.map(lambda r: bootstrap.report(clients[r], r, size, 200), range(size))
+        assert not any(list(spread))
         total = bytes_on_the_wire(server.port)
         for client in clients:
             client.close()

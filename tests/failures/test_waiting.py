@@ -145,9 +145,7 @@ def test_start_up_names_the_ranks_that_did_not_come(caplog):
 def test_start_up_refuses_ranks_that_do_not_fit(seats, words):
     store = dist.HashStore()
     with ThreadPoolExecutor() as pool:
-        tries = [
-            pool.submit(bootstrap.report, store, bootstrap.RankInfo(*seat, 20)) for seat in seats
-        ]
+        tries = [pool.submit(bootstrap.report, store, *seat, 20) for seat in seats]
     for attempt in tries:
         with pytest.raises(dist.MismatchError, match=words):
             attempt.result()
