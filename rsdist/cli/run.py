@@ -175,19 +175,12 @@ def _spec(arguments: argparse.Namespace) -> JobSpec:
         raise ValueError(f"--standalone means one machine, but --nnodes is {nodes}")
     if node is not None and node >= nodes:
         raise ValueError(f"--node-rank {node} must be below --nnodes {nodes}")
-    host, port = (None, None) if arguments.standalone else _given_address(arguments)
-    if nodes == 1:
-        node, port = 0, port or 0
-        host = host if host and is_loopback(host) else LOOPBACK
-    else:
-        host, port = _address_for_nodes(host, port, bool(arguments.rdzv_endpoint))
     beats = conf.get("keep_alive_interval", 5) * conf.get("keep_alive_max_attempt", 4)
     return JobSpec(
         arguments.nproc_per_node,
-        host,
-        port,
+        *_address(arguments, nodes),
         nodes,
-        node,
+        0 if nodes == 1 else node,
         arguments.max_restarts,
         arguments.rdzv_id,
         timeout=conf.get("join_timeout", conf.get("timeout", arguments.rdzv_timeout)),
@@ -199,16 +192,18 @@ def _spec(arguments: argparse.Namespace) -> JobSpec:
     )
 
 
-def _given_address(arguments: argparse.Namespace) -> tuple[str | None, int | None]:
-    # As in torchrun, the endpoint wins.
-    text = arguments.rdzv_endpoint or arguments.master_addr
+def _address(arguments: argparse.Namespace, nodes: int) -> tuple[str, int]:
+    """Where node 0 serves the store. As in torchrun, the endpoint wins."""
+    if arguments.standalone:
+        return LOOPBACK, 0
+    endpoint = arguments.rdzv_endpoint
+    text = endpoint or arguments.master_addr
     host, port = places.split_address(text) if text else (None, None)
-    if not arguments.rdzv_endpoint and port and arguments.master_port not in (None, port):
+    if not endpoint and port and arguments.master_port not in (None, port):
         raise ValueError(f"--master-addr {text} and --master-port name different ports")
-    return host, arguments.master_port if port is None else port
-
-
-def _address_for_nodes(host: str | None, port: int | None, endpoint: bool) -> tuple[str, int]:
+    port = arguments.master_port if port is None else port
+    if nodes == 1:
+        return host if host and is_loopback(host) else LOOPBACK, port or 0
     host = host or variable("MASTER_ADDR") or places.slurm_master()
     if host is None:
         raise ValueError("several nodes need --master-addr HOST, the host of node 0, on each")
