@@ -23,10 +23,10 @@ def run(command: Sequence[str], spec: JobSpec, supervision: Supervision) -> int:
     """Runs this machine's ranks until the job is over, and returns its exit status."""
     require_unix("rsdist run")
     _allow_many_files()
-    with Signals() as signals:
+    runner = Runner(command, spec, supervision)
+    with (signals := runner.signals).caught():
         try:
-            with Nodes(spec, signals.check) as nodes:
-                runner = Runner(command, spec, supervision, signals, nodes)
+            with runner.nodes:
                 runner.run(signals.pass_on)
                 return runner.conclude()
         except Stopped:
@@ -41,15 +41,9 @@ def run(command: Sequence[str], spec: JobSpec, supervision: Supervision) -> int:
 class Runner:
     """A *slot* is a rank's place on this machine. In an elastic job its replacement takes it."""
 
-    def __init__(
-        self,
-        command: Sequence[str],
-        spec: JobSpec,
-        supervision: Supervision,
-        signals: Signals,
-        nodes: Nodes,
-    ) -> None:
-        self._command, self._spec, self._signals, self._nodes = command, spec, signals, nodes
+    def __init__(self, command: Sequence[str], spec: JobSpec, supervision: Supervision) -> None:
+        self._command, self._spec, self.signals = command, spec, Signals()
+        self.nodes = Nodes(spec, self.signals.check)
         self._is_elastic = bool(spec.min_ranks)
         self._supervision = replace(supervision, winds_down=not self._is_elastic)
         self._clock, self._numbers = Stopwatch(), itertools.count()
@@ -61,19 +55,19 @@ class Runner:
         self.failures, self._late = list[Failure](), list[Failure]()
 
     def run(self, attend: Callable[[Supervisor], None]) -> None:
-        """Returns when the job is over. `attend` is called again and again while ranks run."""
+        """Inside `with nodes`, runs the job to its end, and keeps calling `attend` meanwhile."""
         try:
-            while not self._nodes.view.outcome:
+            while not self.nodes.view.outcome:
                 self._attempt(attend)
-                self._signals.check()
-                self._nodes.settle(self.failures)
+                self.signals.check()
+                self.nodes.settle(self.failures)
                 if self._is_elastic:
                     break
         finally:
             self._leave_if_stopped()
 
     def _attempt(self, attend: Callable[[Supervisor], None]) -> None:
-        nodes, told, self._environments = self._nodes, False, self._nodes.environments()
+        nodes, told, self._environments = self.nodes, False, self.nodes.environments()
         with Supervisor(self._spec.ranks, self._supervision, self._after_exit) as self._ranks:
             ranks, started = self._ranks, [*map(self._start, self._environments)]
             if self._is_elastic:
@@ -85,11 +79,11 @@ class Runner:
                     self._follow_members()
                 news = view.causes[0] if view.broken and not self._is_elastic else view.outcome
                 if console.has_no_reader and self._supervision.is_command:
-                    self._signals.stopped_by = self._signals.stopped_by or signal.SIGPIPE
+                    self.signals.stopped_by = self.signals.stopped_by or signal.SIGPIPE
                     ranks.wind_down()  # As after `| head`. The ranks may be saving.
                 if told or not self._members:
                     continue
-                if told := bool(self._signals.stopped_by):
+                if told := bool(self.signals.stopped_by):
                     if not self._is_elastic:  # An elastic job's ranks need their world to save.
                         self._leave_if_stopped()
                 elif told := self._supervision.is_command and news not in (None, FINISHED):
@@ -99,13 +93,13 @@ class Runner:
             self.failures = ranks.failures
 
     def _leave_if_stopped(self) -> None:
-        if signum := self._signals.stopped_by:
-            self._nodes.post(["node_went", self._nodes.name, f"got {signal_name(signum)}"])
+        if signum := self.signals.stopped_by:
+            self.nodes.post(["node_went", self.nodes.name, f"got {signal_name(signum)}"])
 
     def _start(self, slot: int) -> list[str]:
-        variables, spec, view = {**self._environments[slot]}, self._spec, self._nodes.view
+        variables, spec, view = {**self._environments[slot]}, self._spec, self.nodes.view
         if self._is_elastic:
-            member = f"{self._nodes.name}.{next(self._numbers)}"
+            member = f"{self.nodes.name}.{next(self._numbers)}"
             variables |= {MEMBER_VARIABLE: member, SILENCE_VARIABLE: str(spec.silence)}
             variables["TORCHELASTIC_RESTART_COUNT"] = str(self._replacements)
             variables |= gpus.variables_for(slot % spec.ranks, spec.ranks)
@@ -114,7 +108,7 @@ class Runner:
         return ["started", self._members[slot]]
 
     def _after_exit(self, failure: Failure) -> None:
-        nodes, view, slot = self._nodes, self._nodes.view, failure.rank
+        nodes, view, slot = self.nodes, self.nodes.view, failure.rank
         member, why = self._members.pop(slot), self._given_up.pop(slot, f"it {failure.how}")
         self._stopped_at.pop(slot, None)
         why = why if self._is_elastic else str(failure)
@@ -122,7 +116,7 @@ class Runner:
         # Without its verdict, which an elastic rank may have given many worlds ago.
         rank = view.members.index(member) if member in view.members else slot
         failure = Failure(rank, failure.code, failure.last_words)
-        is_over = view.outcome or self._signals.stopped_by or nodes.name in view.dropped
+        is_over = view.outcome or self.signals.stopped_by or nodes.name in view.dropped
         if failure.code and self._is_elastic and not is_over:
             self.failures = [failure]
             if self._replacements < self._spec.max_restarts:
@@ -135,12 +129,12 @@ class Runner:
 
     def _follow_members(self) -> None:
         """Labels an elastic job's processes, and kills those that must not go on."""
-        ranks, view, now = self._ranks, self._nodes.view, self._clock.read()
+        ranks, view, now = self._ranks, self.nodes.view, self._clock.read()
         self._stopped_at = {slot: self._stopped_at.get(slot, now) for slot in ranks.stopped()}
         for slot, member in self._members.items():
             if now - self._stopped_at.get(slot, now) > self._spec.silence:
                 self._given_up.setdefault(slot, f"it was stopped for {self._spec.silence:g} s")
-            if member in view.dropped or self._nodes.name in view.dropped:
+            if member in view.dropped or self.nodes.name in view.dropped:
                 self._given_up.setdefault(slot, "it was given up")
             elif view.generation:
                 is_in = member in view.members
@@ -150,12 +144,12 @@ class Runner:
 
     def conclude(self) -> int:
         """Says how the job has ended, and returns the exit status."""
-        view = self._nodes.view
+        view = self.nodes.view
         if view.failure:
             return report(Failure(**view.failure))
         if view.outcome and not view.status:
             return report(self._late[0]) if self._late else 0
-        if self._nodes.name in view.dropped and not view.outcome:
+        if self.nodes.name in view.dropped and not view.outcome:
             say("the job goes on without this node, which was silent, or one too many")
             return 1
         if view.outcome:

@@ -3,8 +3,8 @@
 import os
 import signal
 from collections import deque
-from contextlib import ExitStack
-from typing import Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from rsdist.launch.supervisor import Supervisor
 
@@ -18,27 +18,24 @@ class Stopped(Exception):
 
 
 class Signals:
-    """Collects the launcher's signals in a `with` block.
+    """Collects the launcher's signals while they are `caught`.
 
     Attributes:
         stopped_by: The signal that ends the job, or 0.
     """
 
     def __init__(self) -> None:
-        self.stopped_by, self._pending = 0, deque[signal.Signals]()
+        self.stopped_by, self._pending = 0, deque[int]()
 
-    def __enter__(self) -> Self:
-        self._restore = ExitStack()
-        for name in (*_ENDING, *_PASSED_ON, "SIGTSTP"):
-            signum = signal.Signals[name]
-            under_nohup = name == "SIGHUP" and signal.getsignal(signum) == signal.SIG_IGN
-            if not under_nohup:
-                before = signal.signal(signum, lambda n, _: self._pending.append(signal.Signals(n)))
-                self._restore.callback(signal.signal, signum, before)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._restore.close()
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        with ExitStack() as restore:
+            for signum in (signal.Signals[name] for name in (*_ENDING, *_PASSED_ON, "SIGTSTP")):
+                under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
+                if not under_nohup:
+                    before = signal.signal(signum, lambda n, _: self._pending.append(n))
+                    restore.callback(signal.signal, signum, before)
+            yield
 
     def check(self) -> None:
         """For the times when no rank runs. It raises `Stopped` if the job is to end."""
@@ -48,7 +45,7 @@ class Signals:
 
     def pass_on(self, ranks: Supervisor | None) -> None:
         while self._pending:
-            signum = self._pending.popleft()
+            signum = signal.Signals(self._pending.popleft())
             if signum == signal.SIGTSTP:
                 _suspend(ranks)
             elif signum.name in _ENDING and self.stopped_by in (0, signal.SIGPIPE):

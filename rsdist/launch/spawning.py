@@ -28,11 +28,9 @@ from rsdist.control.address import LOOPBACK
 from rsdist.control.blame import whereabouts
 from rsdist.errors import DistError, DistTimeoutError, PeerLostError
 from rsdist.launch.failures import Failure
-from rsdist.launch.nodes import Nodes
 from rsdist.launch.output import console
 from rsdist.launch.protocol import JobSpec
 from rsdist.launch.runner import Runner
-from rsdist.launch.signals import Signals
 from rsdist.launch.spawned import FOLDER_VARIABLE, STACKS_SIGNAL
 from rsdist.launch.supervisor import MAX_RANKS, Supervision, Supervisor
 from rsdist.status import stacks
@@ -190,11 +188,9 @@ def _run(folder: Path, size: int, grace: float, timeout: float) -> list[Failure]
             message = f"spawn timed out after {timeout:g} s.{places}"
             raise DistTimeoutError(message, ranks.running, places)
 
-    supervision = Supervision(grace, variables=variables, is_command=False)
-    signals = Signals()  # Never entered, so the caller's handlers stay.
+    runner = Runner(program, spec, Supervision(grace, variables=variables, is_command=False))
     try:
-        with Nodes(spec, signals.check) as nodes:
-            runner = Runner(program, spec, supervision, signals, nodes)
+        with runner.nodes as nodes:  # Its signals are not caught, so the caller's handlers stay.
             runner.run(check_time)
             if nodes.view.status and not nodes.view.failure:
                 raise DistError(str(nodes.view.outcome))

@@ -72,7 +72,7 @@ class Supervisor:
         self._count, self._supervision, self._on_exit = count, supervision, on_exit
         self._grace, self._clock = supervision.grace, Stopwatch()
         self._has_searched = False
-        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self.running: dict[int, subprocess.Popen[bytes]] = {}
         self._sources: dict[tuple[int, str], Source] = {}
         self._failed: dict[int, Failure] = {}
         self._signalled = 0
@@ -97,7 +97,7 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._relay.close)
-            for process in self._running.values():
+            for process in self.running.values():
                 cleanup.callback(process.wait)
                 cleanup.callback(process.kill)
             self._reaper.communicate(b"\n")
@@ -122,7 +122,7 @@ class Supervisor:
                 undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
                 os.sched_setaffinity(0, self._shares[local_rank])
             # In a session of its own, a rank gets Ctrl-C once: from the launcher.
-            self._running[rank] = process = subprocess.Popen(
+            self.running[rank] = process = subprocess.Popen(
                 command,
                 env={name: text for name, text in environment.items() if text is not None},
                 stdin=None if inherits else subprocess.DEVNULL,
@@ -145,12 +145,12 @@ class Supervisor:
         """Attends to the ranks for a moment, and says whether any of the job still runs."""
         is_ending = min(self._terminate_at, self._kill_at) < math.inf
         self._relay.pump(min(self._supervision.interval, POLL_SECONDS), may_hold_up=not is_ending)
-        ended = {rank: code for rank, p in self._running.items() if (code := p.poll()) is not None}
+        ended = {rank: code for rank, p in self.running.items() if (code := p.poll()) is not None}
         if ended:
             self._relay.drain()
         # Of ranks found dead together, one that a signal killed is the likelier cause.
         for rank in sorted(ended, key=lambda rank: ended[rank] >= 0):
-            pid = self._running.pop(rank).pid
+            pid = self.running.pop(rank).pid
             verdict = verdicts.Verdict.read(self._folder / str(rank))
             last_words = "".join(self._sources[rank, "stderr"].tail)
             failure = Failure(rank, ended[rank], last_words, verdict)
@@ -162,20 +162,16 @@ class Supervisor:
                 self._failed[rank] = failure
                 self.wind_down()
             self._on_exit(failure)
-        if not (self._running or self._has_searched):
+        if not (self.running or self._has_searched):
             self._find_remains()
         self._remains = set(filter(reaper.is_alive, self._remains))
         self._escalate()
-        return bool(self._running or self._remains)
+        return bool(self.running or self._remains)
 
     @property
     def failures(self) -> list[Failure]:
         """The ranks that failed before they were told to stop, the likeliest cause first."""
         return sorted(self._failed.values(), key=lambda failure: failure.is_secondary)
-
-    @property
-    def running(self) -> list[int]:
-        return list(self._running)
 
     def label(self, rank: int, text: str) -> None:
         """Changes what a rank's lines start with."""
@@ -184,7 +180,7 @@ class Supervisor:
 
     def stopped(self) -> list[int]:
         """The ranks that a signal has stopped."""
-        return [rank for rank, process in self._running.items() if is_stopped(process.pid)]
+        return [rank for rank, process in self.running.items() if is_stopped(process.pid)]
 
     def wind_down(self) -> None:
         """Lets the ranks save their work during the grace period, and then stops them."""
@@ -202,7 +198,7 @@ class Supervisor:
     def send(self, signum: int, only: int | None = None) -> None:
         """Signals the ranks. A data loader's workers must survive a request to save."""
         deliver = os.killpg if signal.Signals(signum).name in _TO_THE_GROUP else os.kill
-        for rank, process in self._running.items():
+        for rank, process in self.running.items():
             if only in (None, rank):
                 with suppress(ProcessLookupError, PermissionError):
                     deliver(process.pid, signum)
