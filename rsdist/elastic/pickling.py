@@ -95,7 +95,7 @@ def dumps(value: Any, common: Functions) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes, own: Functions) -> Any:
+def loads(data: bytes, own: dict[Any, Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
             if key not in own:

@@ -90,12 +90,7 @@ class Snapshot:
         """A copy, with NumPy's arrays in place of JAX's. Typed random keys are JAX's again."""
         arrays = iter(self._arrays)
         beside = [x.restore(next(arrays)) if type(x) is _Array else x for x in self._beside]
-
-        class Reader(pickle.Unpickler):
-            def persistent_load(self, index: int) -> Any:
-                return beside[index]
-
-        return Reader(io.BytesIO(self._graph)).load()
+        return pickling.loads(self._graph, dict(enumerate(beside)))
 
     def take_from(self, source: int, comm: Communicator) -> None:
         """All ranks call this. A failure on the way leaves this rank's state as it was."""
