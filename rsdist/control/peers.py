@@ -5,11 +5,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rsdist.control.blame import absence
 from rsdist.control.channel import TICK, ControlChannel, Handler, Living
 from rsdist.control.deadline import Deadline
 from rsdist.control.verdicts import Verdict
-from rsdist.control.waits import Inquiry, Wait
+from rsdist.control.waits import Wait
 from rsdist.errors import BackendUnavailableError, DistError, MismatchError, PeerLostError
 
 
@@ -78,11 +77,6 @@ class Peers:
         """The ranks whose connection broke before that time, without their having left."""
         broke = {rank: self.control.lost.get(self.members[rank], before) for rank in self.others}
         return [rank for rank, when in broke.items() if rank not in self.left and when < before]
-
-    def absentees(self) -> dict[int, str]:
-        """Asks the job's ranks, and says what has become of those that do not answer."""
-        rows = Inquiry(self.control, sampling=None).rows()
-        return {rank: absence(row) for rank, row in rows.items() if "calls" not in row}
 
     def fail(self, error: DistError) -> None:
         """Ends the group, and tells the others, so that all blame the same ranks."""

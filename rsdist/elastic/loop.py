@@ -16,7 +16,7 @@ import jax
 from jax.extend import backend as jax_backend
 
 from rsdist import identity as identities
-from rsdist.control.blame import describe, name_ranks
+from rsdist.control.blame import absence, describe, name_ranks
 from rsdist.control.waits import Inquiry, waits_of
 from rsdist.elastic import comparison
 from rsdist.elastic.member import Member, interrupt
@@ -246,7 +246,8 @@ def _as_loss(error: Exception, member: Member, is_starting: bool) -> DistError |
 
 def _absence() -> PeerLostError | None:
     """The ranks know of a lost machine long before the launchers give it up."""
-    lost = job.peers.absentees() if (job := jobs.current()) else {}
+    rows = Inquiry(job.peers.control, sampling=None).rows() if (job := jobs.current()) else {}
+    lost = {rank: absence(row) for rank, row in rows.items() if "calls" not in row}
     return PeerLostError(f"the world has ended: {describe(lost)}.", lost) if lost else None
 
 
