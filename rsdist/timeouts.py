@@ -28,16 +28,7 @@ class Stopwatch:
 
 
 def as_seconds(timeout: float | timedelta | None, default: float = DEFAULT_TIMEOUT) -> float:
-    """Converts a timeout to seconds that every waiting call of the system accepts.
-
-    Args:
-        timeout: Seconds or a `timedelta`. Anything above 23 days, infinity too, means 23 days.
-        default: What `None` stands for.
-
-    Raises:
-        TypeError: It is neither a number nor a `timedelta`.
-        ValueError: It is not above zero.
-    """
+    """Seconds that every waiting call of the system accepts: 23 days at most, also for infinity."""
     if timeout is None:
         return default
     if isinstance(timeout, timedelta):

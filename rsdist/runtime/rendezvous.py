@@ -34,19 +34,9 @@ _TURN_SECONDS = 1.0
 
 
 def open_store(init_method: str | None, identity: Identity, timeout: float) -> Store:
-    """Opens the job's store. It waits for rank 0 where rank 0 serves, and for no other rank.
+    """The job's store, without keys. Its `close` releases all that was opened.
 
-    Args:
-        init_method: "env://" (also None), "tcp://host:port" or "file://path".
-        identity: This process's place in the job.
-        timeout: Seconds to wait here, and the store's timeout.
-
-    Returns:
-        A store without keys, whose `close` releases all that was opened.
-
-    Raises:
-        ValueError: `init_method` is malformed, or a variable that it needs is not set.
-        DistTimeoutError: Rank 0 did not come.
+    This waits for rank 0 where rank 0 serves, and for no other rank. The store keeps the `timeout`.
     """
     place = places.locate(init_method, identity)
     if place is None:
