@@ -2,6 +2,8 @@
 
 import doctest
 import inspect
+import re
+from importlib import import_module
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,16 @@ STATEFUL = {"initialize", "shutdown", "run", "spawn"}
 def public(*modules):
     things = (getattr(module, name) for module in modules for name in module.__all__)
     return [*dict.fromkeys(x for x in things if inspect.isfunction(x) or inspect.isclass(x))]
+
+
+def with_its_models(function):
+    """Its docstring, and that of the function which it refers to for its other arguments."""
+    text = inspect.getdoc(function)
+    if found := re.search(r"arguments\b[\w, ]* are as in `([\w.]+)`", text):
+        package, _, name = found[1].rpartition(".")
+        own = function.__module__.rpartition(".")[0]
+        text += with_its_models(getattr(import_module(package or own), name))
+    return text
 
 
 def run_example(thing, compare=True):
@@ -44,7 +56,7 @@ def test_every_argument_and_result_is_described():
     functions = [*filter(inspect.isfunction, everything), *methods]
     assert len(functions) > 200 and all(map(inspect.getdoc, [*everything, *methods]))
     for function in functions:
-        text = inspect.getdoc(function)
+        text = with_its_models(function)
         if function.__module__.startswith(("rsdist.compat", "rsdist.stores")):
             # These state an argument once: for all functions, or at the one that others follow.
             model = {"init_distributed": "init_process_group"}.get(name := function.__name__, name)

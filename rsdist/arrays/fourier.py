@@ -49,17 +49,10 @@ def ifftn(
 ) -> jax.Array:
     """`jnp.fft.ifftn` of a split array: the inverse of `fftn`, at the same cost.
 
-    Args:
-        x: This rank's block.
-        axis_name: The name of a mapped axis, or a tuple of names.
-        axis: The axis along which the array and its transform are split.
-        axes: The axes to transform; all by default.
+    The arguments, and their errors, are as in `fftn`.
 
     Returns:
         This rank's block of the inverse transform.
-
-    Raises:
-        ValueError: An axis is out of range or given twice, or `axis_name` is not bound.
 
     Examples:
         >>> step = lambda x: rsdist.arrays.ifftn(x, "i")

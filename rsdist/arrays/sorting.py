@@ -51,18 +51,10 @@ def argsort(
 ) -> jax.Array:
     """`jnp.argsort` of a split array. Equal values keep their order, also if `descending`.
 
-    Args:
-        x: This rank's block.
-        axis_name: The name of a mapped axis, or a tuple of names.
-        axis: The axis along which the array is split and sorted.
-        descending: Whether the largest comes first. NaN is the largest.
+    The arguments, and their errors, are as in `sort`.
 
     Returns:
         This rank's block of the indices that sort the whole array, as `take` needs them.
-
-    Raises:
-        ValueError: `axis` is out of range, JAX's integers cannot index the whole axis, or
-            `axis_name` is not bound.
 
     Examples:
         >>> step = lambda x: rsdist.arrays.argsort(x, "i")

@@ -37,17 +37,15 @@ def broadcast(x: PyTree, axis_name: AxisName, *, root: int = 0, groups: Groups =
     """Gives every rank the `x` of `root`.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         root: The rank that sends, counted within its group.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         The root's `x`: bit for bit, unless it is being differentiated.
 
     Raises:
-        ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
-            equal parts.
+        ValueError: `root` is no rank.
 
     Examples:
         >>> step = lambda x: rsdist.broadcast(x, "i", root=2)
@@ -73,21 +71,19 @@ def all_gather(
     """Gives every rank the `x` of all ranks, in rank order.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         axis: The axis of the result along which the ranks' leaves lie.
         tiled: Whether to join the leaves along an axis that they have, or stack them on a new one.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
         to: How `check_vma` types the result. "invarying" is equal on all ranks, as `out_specs=P()`
             needs, and its gradient takes an all-reduce. "varying" is lax's default, and its
             gradient is a reduce-scatter. With `groups` the result always varies.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         The ranks' leaves, stacked or joined.
 
     Raises:
-        ValueError: `axis` is out of range; or `axis_name` is not bound, or `groups` is no partition
-            into equal parts.
+        ValueError: `axis` is out of range.
 
     Examples:
         >>> step = lambda x: rsdist.all_gather(x, "i")
@@ -116,19 +112,15 @@ def gather(
     """Gives `root` the `x` of all ranks, in rank order.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         root: The rank that receives, counted within its group.
-        axis: The axis of the result along which the ranks' leaves lie.
-        tiled: Whether to join the leaves along an axis that they have, or stack them on a new one.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_gather`.
 
     Returns:
         The result of `all_gather` on `root`, and zeros of that shape on every other rank.
 
     Raises:
-        ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
-            equal parts.
+        ValueError: `root` is no rank.
 
     Examples:
         >>> step = lambda x: rsdist.gather(x, "i")
@@ -166,19 +158,18 @@ def scatter(
 
     Args:
         x: A pytree of arrays. Its values matter only on `root`.
-        axis_name: The name of a mapped axis, or a tuple of names.
         root: The rank that sends, counted within its group.
         axis: The axis of each leaf that is cut into pieces.
         tiled: If false, `axis` has one entry for each rank and is dropped. If true, its length is
             a multiple of the number of ranks, and is divided by it.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         This rank's piece of each of the root's leaves.
 
     Raises:
-        ValueError: `root` is no rank; the ranks do not divide `axis`; or `axis_name` is not bound,
-            or `groups` is no partition into equal parts.
+        ValueError: `root` is no rank, or the ranks do not divide `axis`.
 
     Examples:
         >>> step = lambda x: rsdist.scatter(x, "i")
@@ -210,21 +201,19 @@ def all_to_all(
     """Gives rank r piece r of the `x` of every rank, in rank order.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         split_axis: The axis of each leaf that is cut into pieces.
         concat_axis: The axis of the result along which the received pieces lie.
         tiled: If false, `split_axis` has one entry for each rank and is dropped, and the pieces
             are stacked on a new axis. If true, its length is a multiple of the number of ranks,
             and the pieces are joined along an axis that they have.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         The pieces that were sent to this rank, stacked or joined.
 
     Raises:
-        ValueError: The ranks do not divide `split_axis`; or `axis_name` is not bound, or `groups`
-            is no partition into equal parts.
+        ValueError: The ranks do not divide `split_axis`.
 
     Examples:
         >>> step = lambda x: rsdist.all_to_all(x, "i")
@@ -275,18 +264,16 @@ def permute(x: PyTree, axis_name: AxisName, *, pairs: Pairs, groups: Groups = No
     """Sends `x` from the first rank of each pair to the second.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         pairs: `(source, destination)` ranks, counted within the group. A rank sends at most once
             and receives at most once.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         What was sent to this rank, or zeros if nothing was.
 
     Raises:
-        ValueError: A rank in `pairs` does not exist, or sends or receives twice; or `axis_name` is
-            not bound, or `groups` is no partition into equal parts.
+        ValueError: A rank in `pairs` does not exist, or sends or receives twice.
 
     Examples:
         >>> step = lambda x: rsdist.permute(x, "i", pairs=[(0, 2), (2, 0)])
@@ -304,17 +291,13 @@ def shift(
     """Gives rank r the `x` of rank `r - offset`.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         offset: How many ranks up each value moves; down, if negative.
         wrap: Whether what leaves at one end enters at the other. If not, zeros enter.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         What was sent to this rank.
-
-    Raises:
-        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
     Examples:
         >>> step = lambda x: rsdist.shift(x, "i")

@@ -29,16 +29,15 @@ def all_gather_ragged(
         x: A pytree of arrays, padded to one number of rows on all ranks.
         length: How many rows of `x` count on this rank. A traced length cannot be checked, so it
             is clipped to the rows that there are.
-        axis_name: The name of a mapped axis, or a tuple of names.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         `(values, lengths)`. Each leaf of `values` has n times the rows of `x`: those that count,
         then zeros. `lengths` holds the n ranks' lengths, as int32.
 
     Raises:
-        ValueError: The leaves differ in their rows, or `length` exceeds them; or `axis_name` is not
-            bound, or `groups` is no partition into equal parts.
+        ValueError: The leaves differ in their rows, or `length` exceeds them.
 
     Examples:
         >>> step = lambda x, length: rsdist.all_gather_ragged(x, length, "i")

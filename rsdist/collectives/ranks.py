@@ -41,17 +41,12 @@ def rank(axis_name: AxisName, *, groups: Groups = None) -> jax.Array:
 
 @explaining_calls
 def size(axis_name: AxisName, *, groups: Groups = None) -> int:
-    """The number of ranks.
+    """The number of ranks, or with `groups` of those in one part.
 
-    Args:
-        axis_name: The name of a mapped axis, or a tuple of names.
-        groups: A partition of the axis into equal parts. The size is then that of one part.
+    The arguments, and their errors, are as in `rank`.
 
     Returns:
         A Python int, which can be used in shapes.
-
-    Raises:
-        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
     Examples:
         >>> step = lambda x: rsdist.size("i") * x
@@ -68,16 +63,10 @@ def barrier(x: PyTree, axis_name: AxisName, *, groups: Groups = None) -> PyTree:
     A compiled program orders work only by its data, so only what uses the result waits, and a
     tree without elements waits for nothing.
 
-    Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
+    The arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         `x`, bit for bit.
-
-    Raises:
-        ValueError: `axis_name` is not bound, or `groups` is no partition into equal parts.
 
     Examples:
         >>> step = lambda x: rsdist.barrier(x, "i")

@@ -77,20 +77,15 @@ def reduce(
     """Reduces `x` over all ranks, and gives `root` the result.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
         root: The rank that receives the result, counted within its group.
-        op: A `ReduceOp`, or its name.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
-        accumulate: As in `all_reduce`.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         The reduction on `root`, and its own `x` on every other rank.
 
     Raises:
-        ValueError: `root` is no rank; or `axis_name` is not bound, or `groups` is no partition into
-            equal parts.
-        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
+        ValueError: `root` is no rank.
 
     Examples:
         >>> step = lambda x: rsdist.reduce(x, "i", root=1)
@@ -119,22 +114,17 @@ def reduce_scatter(
     """Reduces `x` over all ranks, and gives rank r piece r of the result.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
-        op: A `ReduceOp`, or its name.
         axis: The axis of each leaf that is cut into pieces.
         tiled: If false, `axis` has one entry for each rank and is dropped. If true, its length is
             a multiple of the number of ranks, and is divided by it.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
-        accumulate: As in `all_reduce`.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         This rank's piece of each reduced leaf.
 
     Raises:
-        ValueError: The ranks do not divide `axis`; or `axis_name` is not bound, or `groups` is no
-            partition into equal parts.
-        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
+        ValueError: The ranks do not divide `axis`.
 
     Examples:
         >>> step = lambda x: rsdist.reduce_scatter(x, "i")
@@ -166,21 +156,13 @@ def scan(
     """Gives rank r the reduction of `x` over ranks 0 to r.
 
     Args:
-        x: A pytree of arrays.
-        axis_name: The name of a mapped axis, or a tuple of names.
-        op: A `ReduceOp`, or its name.
         exclusive: Whether to leave out rank r itself. Rank 0 then gets the identity of `op`, or 0
             for MEAN.
-        groups: A partition of the axis into equal parts, each of which acts on its own.
-        accumulate: As in `all_reduce`.
+
+    The other arguments, and their errors, are as in `all_reduce`.
 
     Returns:
         The running reduction, with the structure, shapes and dtypes of `x`.
-
-    Raises:
-        ValueError: `op` is unknown; or `axis_name` is not bound, or `groups` is no partition into
-            equal parts.
-        TypeError: `op` cannot reduce a leaf's dtype, as MEAN cannot an integer.
 
     Examples:
         >>> step = lambda x: rsdist.scan(x, "i")

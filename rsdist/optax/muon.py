@@ -43,28 +43,10 @@ def muon(
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.contrib.muon` for sharded parameters: one device orthogonalises each matrix.
 
-    Call its `update` outside the map. All arguments but the last two are Optax's.
+    Call its `update` outside the map. The other arguments are as in `optax.contrib.muon`. Without
+    `muon_weight_dimension_numbers`, a stack of matrices goes to AdamW.
 
     Args:
-        learning_rate: A number or a schedule.
-        ns_coeffs: The coefficients of the Newton-Schulz iteration, or the name of a preset.
-        ns_steps: The number of iterations.
-        beta: The decay of the momentum.
-        eps: Added to denominators.
-        weight_decay: That of the matrices.
-        weight_decay_mask: Which of them decay.
-        mu_dtype: The dtype of the momentum.
-        nesterov: Whether the momentum is Nesterov's.
-        adaptive: Whether to scale each update by the dual norm of its momentum.
-        preconditioning: How a matrix is scaled before the iteration.
-        adam_b1: AdamW's `b1`. It takes the leaves that are not matrices.
-        adam_b2: Its `b2`.
-        adam_eps_root: Its `eps_root`.
-        adam_weight_decay: Its `weight_decay`.
-        adam_learning_rate: Its rate, if that is not `learning_rate`.
-        muon_weight_dimension_numbers: Which dimensions of each leaf are its matrices'. Without
-            them, a stack of matrices goes to AdamW.
-        consistent_rms: The size that updates of all shapes are scaled to.
         specs: A pytree prefix of `PartitionSpec`s for the gradients. Under `nnx.Optimizer`, they
             have the structure of `nnx.as_pure(nnx.state(model, nnx.Param))`.
         mesh: The mesh that the parameters lie on. For `inject_hyperparams`, it is a static one.
