@@ -2,30 +2,14 @@ from . import arrays as arrays
 from . import elastic as elastic
 from . import optax as optax
 from . import viz as viz
-from .collectives import (
-    ReduceOp,
-    Route,
-    all_gather,
-    all_gather_ragged,
-    all_reduce,
-    all_to_all,
-    all_to_all_ragged,
-    barrier,
-    broadcast,
-    combine,
-    cross_entropy,
-    dispatch,
-    gather,
-    halo_exchange,
-    permute,
-    rank,
-    reduce,
-    reduce_scatter,
-    scan,
-    scatter,
-    shift,
-    size,
-)
+from .collectives.experts import Route, combine, dispatch
+from .collectives.halo import halo_exchange
+from .collectives.losses import cross_entropy
+from .collectives.movement import all_gather, all_to_all, broadcast, gather, permute, scatter, shift
+from .collectives.ops import ReduceOp
+from .collectives.ragged import all_gather_ragged, all_to_all_ragged
+from .collectives.ranks import barrier, rank, size
+from .collectives.reductions import all_reduce, reduce, reduce_scatter, scan
 from .data import DistributedSampler
 from .errors import (
     BackendUnavailableError,
@@ -42,26 +26,15 @@ from .planning.explain import explain
 from .planning.stats import stats
 from .runtime.job import initialize, shutdown
 from .runtime.watchdog import watchdog
-from .training import (
-    fold_in_rank,
-    global_norm,
-    moments,
-    nonfinite_ranks,
-    replicas_agree,
-    replicate,
-    reproducible_sum,
-    scan_layers,
-    shard,
-    shard_batch,
-    shard_specs,
-    simulate,
-    sync_gradients,
-    to_host,
-    unreplicate,
-    unshard,
-    value_and_grad,
-    weighted_mean,
-)
+from .training.fsdp import shard_specs, unshard
+from .training.global_arrays import shard, to_host
+from .training.gradients import sync_gradients, value_and_grad
+from .training.layers import scan_layers
+from .training.norms import global_norm
+from .training.placement import replicate, shard_batch, unreplicate
+from .training.replicas import fold_in_rank, nonfinite_ranks, replicas_agree, simulate
+from .training.reproducible import reproducible_sum
+from .training.statistics import moments, weighted_mean
 
 __version__: str
 

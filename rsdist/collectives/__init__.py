@@ -16,28 +16,3 @@ from rsdist.collectives.ops import ReduceOp
 from rsdist.collectives.ragged import all_gather_ragged, all_to_all_ragged
 from rsdist.collectives.ranks import barrier, rank, size
 from rsdist.collectives.reductions import all_reduce, reduce, reduce_scatter, scan
-
-__all__ = [
-    "ReduceOp",
-    "Route",
-    "all_gather",
-    "all_gather_ragged",
-    "all_reduce",
-    "all_to_all",
-    "all_to_all_ragged",
-    "barrier",
-    "broadcast",
-    "combine",
-    "cross_entropy",
-    "dispatch",
-    "gather",
-    "halo_exchange",
-    "permute",
-    "rank",
-    "reduce",
-    "reduce_scatter",
-    "scan",
-    "scatter",
-    "shift",
-    "size",
-]

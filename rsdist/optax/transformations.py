@@ -14,10 +14,10 @@ from rsdist.optax import low_rank, split_state
 from rsdist.optax.local_steps import outer_step
 from rsdist.optax.wrappers import refuse_acting_alone
 from rsdist.optax.zero import ShardedOptimizer
-from rsdist.training import global_norm, sync_gradients
 from rsdist.training.averaging import mean, read_wire_dtype, with_maxima
+from rsdist.training.gradients import sync_gradients
 from rsdist.training.leaves import widened
-from rsdist.training.norms import clipped
+from rsdist.training.norms import clipped, global_norm
 from rsdist.training.optimizer_states import ShardedState, SplitState
 
 _INSIDE = "Put that wrapper around its argument `{}` instead."

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsdist import collectives
-from rsdist.training import simulate
+from rsdist.training.replicas import simulate
 from rsdist.viz import drawing
 from rsdist.viz.origins import run_with_origins
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 _MAX_RANKS = len(drawing.COLOURS)
 _MAX_VALUES = 64
-_NOT_DRAWN = ("ReduceOp", "Route", "combine", "cross_entropy", "dispatch", "rank", "size")
-_NAMES = [name for name in collectives.__all__ if name not in _NOT_DRAWN]
+_NOT_DRAWN = ("combine", "cross_entropy", "dispatch", "rank", "size")
+_NAMES = sorted(dict(inspect.getmembers(collectives, inspect.isfunction)).keys() - _NOT_DRAWN)
 _DPI = 144
 
 
