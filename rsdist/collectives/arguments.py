@@ -93,15 +93,18 @@ def _leaf(value: Any, where: str) -> Leaf:
         ) from error
 
 
-def static_int(name: str, value: Any) -> int:
+def static_int(name: str, value: Any, least: int | None = None) -> int:
     """`value` as a Python int."""
     try:
-        return operator.index(value)
+        number = operator.index(value)
     except TypeError:
         raise TypeError(
             f"{name}={value!r} is not an integer that is known while tracing. Pass a Python int; "
             "if it is an argument of a jitted or mapped function, make that argument static."
         ) from None
+    if least is not None and number < least:
+        raise ValueError(f"{name}={value} must be at least {least}.")
+    return number
 
 
 def check_rank(name: str, value: int, size: int) -> int:

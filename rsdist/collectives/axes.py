@@ -10,9 +10,13 @@ AxisName: TypeAlias = Hashable | tuple[Hashable, ...]
 PyTree: TypeAlias = Any
 
 
+def as_tuple(axis_name: Any) -> tuple[Hashable, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     """One name or several as a tuple. Raises a ValueError unless each is bound, and given once."""
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    names = as_tuple(axis_name)
     for name in names:
         if hasattr(name, "dtype") and not isinstance(name, str):
             raise ValueError("axis_name is an array. The data comes first: all_reduce(x, 'i').")
@@ -41,7 +45,7 @@ def is_bound(name: Hashable) -> bool:
 
 def mesh_axes(axis_name: AxisName) -> tuple[Hashable, ...]:
     """Those of the axes that run over devices, in the mesh's order. The rest belong to vmap."""
-    names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+    names = as_tuple(axis_name)
     return tuple(name for name in jax.sharding.get_abstract_mesh().manual_axes if name in names)
 
 

@@ -55,7 +55,7 @@ def _parts(whole: jax.Array, arrays: Sequence[jax.Array], stacked: bool) -> list
     if len(arrays) == 1:
         return [whole]
     shapes = [x.shape[stacked:] for x in arrays]
-    pairs = zip(split(whole, [*map(math.prod, shapes)]), shapes, strict=True)
+    pairs = zip(_split(whole, [*map(math.prod, shapes)]), shapes, strict=True)
     return [lax.reshape(part, (*whole.shape[:-1], *shape)) for part, shape in pairs]
 
 
@@ -64,7 +64,7 @@ def buckets_of(arrays: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]
     return fill_buckets(_kinds_and_sizes(arrays, bucket_bytes // 2), bucket_bytes)
 
 
-def split(joined: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+def _split(joined: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """`lax.split` along the last axis, far quicker to compile for a CPU if pieces have one size.
 
     XLA generates machine code for each distinct slice, and a constant offset makes a slice

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rsdist.collectives.arguments import Groups, Leaf, map_leaves, static_int
-from rsdist.collectives.axes import AxisName, PyTree, axis_names, to_varying
+from rsdist.collectives.axes import AxisName, PyTree, as_tuple, axis_names, to_varying
 from rsdist.collectives.axis_groups import AxisGroup, find_axis_group, shifted
 from rsdist.collectives.bits import move
 from rsdist.other_names import explaining_calls
@@ -93,7 +93,7 @@ def _rings(axis_name: AxisName, axis: Any, groups: Groups) -> tuple[Sequence, Se
     """The names of each ring of ranks, and the axis along which it lies."""
     if not isinstance(axis, tuple | list):
         return [axis_name], [axis]
-    names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
+    names = as_tuple(axis_name)
     axis_names(tuple(name for ring in names for name in axis_names(ring)))
     if len(names) != len(axis):
         raise ValueError(

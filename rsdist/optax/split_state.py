@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsdist.collectives.axes import AxisName, is_bound, to_varying, varying_axes
+from rsdist.collectives.axes import AxisName, as_tuple, is_bound, to_varying, varying_axes
 from rsdist.leaves import Leaves
 from rsdist.training.averaging import read_per_rank
 from rsdist.training.leaves import named_leaves
 from rsdist.training.optimizer_states import SplitState
-from rsdist.training.partition_specs import as_tuple
 
 
 def stored(own: Any, axis_name: AxisName) -> Any:

@@ -206,7 +206,8 @@ def powersgd(
         [-2.0, -2.0, -2.0]
     """
     name, inner = "rsdist.optax.powersgd", _with_extra_args(optimizer)
-    rank, start_step = _at_least(1, "rank", rank), _at_least(0, "start_step", start_step)
+    rank = static_int("rank", rank, least=1)
+    start_step = static_int("start_step", start_step, least=0)
 
     def init(params: Any) -> SplitState:
         params = read(params, f"{name}: params").floats.part
@@ -282,7 +283,7 @@ def diloco(
         [[-1.0, -4.0], [-3.0, -4.0]]
     """
     name, inner, outer = "rsdist.optax.diloco", _with_extra_args(inner), _with_extra_args(outer)
-    sync_every = _at_least(1, "sync_every", sync_every)
+    sync_every = static_int("sync_every", sync_every, least=1)
 
     def init(params: Any) -> SplitState:
         params = read(params, f"{name}: params").floats.part
@@ -309,12 +310,6 @@ def diloco(
         return steps, SplitState(shared, split_state.stored(own, axis_name))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _at_least(least: int, name: str, value: Any) -> int:
-    if (number := static_int(name, value)) < least:
-        raise ValueError(f"{name}={value} must be at least {least}.")
-    return number
 
 
 def _check_max_norm(max_norm: Any) -> None:

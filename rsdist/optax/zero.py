@@ -12,6 +12,7 @@ import optax
 from rsdist import collectives
 from rsdist.collectives.axes import (
     AxisName,
+    as_tuple,
     axis_names,
     checks_vma,
     is_bound,
@@ -23,12 +24,12 @@ from rsdist.leaves import read, split_floats
 from rsdist.optax import wrappers, zero_conversion
 from rsdist.optax.elementwise import NotElementwiseError, check_elementwise, mark_of, marked
 from rsdist.optax.zero_layout import Cutter
-from rsdist.training.averaging import largest, narrow_share, read_per_rank
+from rsdist.training.averaging import largest, mean, read_per_rank
 from rsdist.training.gradient_checks import refuse_varying
 from rsdist.training.leaves import named_leaves, nodes_of_type
 from rsdist.training.norms import clipped, model_axes, norm_of_shards
 from rsdist.training.optimizer_states import ShardedState
-from rsdist.training.partition_specs import Axes, as_tuple, leaf_specs, splitting_axes
+from rsdist.training.partition_specs import Axes, leaf_specs, splitting_axes
 from rsdist.training.replicas import anywhere, holds_nonfinite
 
 _NAME = "rsdist.optax.sharded"
@@ -78,7 +79,7 @@ class ShardedOptimizer:
 
         wholes, structure = jax.tree.flatten(updates)
         maxima = cutter.own(largest(given, names))
-        means = self._mean(cutter, to_varying(wholes, names))
+        means = mean(to_varying(wholes, names), names, self.wire, cutter.scatter)
         grads = [maxima.get(*each) for each in enumerate(means)]
         skip = anywhere(holds_nonfinite(grads), names) if self.skip_nonfinite else None
         splits = self._model_axes(updates, names)
@@ -162,13 +163,6 @@ class ShardedOptimizer:
         """The shapes of a rank's state as the optimizer takes it, and as it is stored."""
         state = jax.eval_shape(self.inner.init, _shards_of(_abstract(params), cutter))
         return state, jax.eval_shape(lambda state: _store(cutter, state).version_1, state)
-
-    def _mean(self, cutter: Cutter, grads: list[jax.Array]) -> list[jax.Array]:
-        if self.wire is None:
-            return cutter.scatter(grads, op="mean")
-        shares = [narrow_share(grad, cutter.ranks, self.wire) for grad in grads]
-        means = cutter.scatter(shares, accumulate=self.wire)
-        return [mean.astype(grad.dtype) for mean, grad in zip(means, grads, strict=True)]
 
     def _model_axes(self, grads: Any, names: Axes) -> list[Axes]:
         """For each gradient, the other mapped axes that split it, where they matter."""

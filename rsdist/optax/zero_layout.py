@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec
 
 from rsdist import collectives
 from rsdist.collectives.axes import AxisName, axis_names, mesh_axes, to_varying, varying_axes
-from rsdist.collectives.buckets import split
+from rsdist.collectives.buckets import apply_joined
 from rsdist.collectives.partial_maps import devices_outside, has_auto_axes
 from rsdist.training.averaging import LARGEST_JOINED_BYTES
 
@@ -150,8 +150,7 @@ def _each(
     results: dict[int, jax.Array] = {}
     for members in buckets.values():
         arrays, axis = [jobs[index][0] for index in members], jobs[members[0]][1]
-        whole = collective(jnp.concatenate(arrays, axis=-1), axis=axis)
-        sizes = [array.shape[-1] for array in arrays]
-        parts = split(whole, sizes) if len(arrays) > 1 else [whole]
+        along = functools.partial(collective, axis=axis)
+        parts = apply_joined(along, arrays, stacked=arrays[0].ndim > 1)
         results.update(zip(members, parts, strict=True))
     return [results[index] for index in range(len(jobs))]

@@ -1,5 +1,6 @@
 """How gradients are accumulated and averaged, and the fused reductions under that."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -33,23 +34,20 @@ def fused(tree: Any, axis_name: AxisName, **options: Any) -> Any:
     return jax.tree.unflatten(structure, [results[index] for index in range(len(leaves))])
 
 
-def mean(tree: Any, axis_name: AxisName) -> Any:
-    return fused(tree, axis_name, op="mean")
-
-
-def narrow_mean(grads: Any, axis_name: AxisName, wire: np.dtype) -> Any:
-    """The mean, with floats sent and added as `wire`."""
+def mean(grads: Any, axis_name: AxisName, wire: np.dtype | None = None, reduce: Any = None) -> Any:
+    """The mean, with wider floats sent and added as `wire`. `reduce` can stand in for `fused`."""
+    reduce = reduce or functools.partial(fused, axis_name=axis_name)
+    if wire is None:
+        return reduce(grads, op="mean")
     ranks = collectives.size(axis_name)
-    shares = jax.tree.map(lambda grad: narrow_share(grad, ranks, wire), grads)
-    means = fused(shares, axis_name, accumulate=wire)
+
+    def share(grad: jax.Array) -> jax.Array:
+        term = grad / ranks  # Divided first, the sum fits wherever its terms do.
+        wider = jnp.issubdtype(term.dtype, jnp.floating) and term.dtype.itemsize > wire.itemsize
+        return term.astype(wire) if wider else term
+
+    means = reduce(jax.tree.map(share, grads), accumulate=wire)
     return jax.tree.map(lambda mean, grad: mean.astype(jnp.result_type(grad)), means, grads)
-
-
-def narrow_share(grad: jax.Array, ranks: int, wire: np.dtype) -> jax.Array:
-    """A rank's term of a mean, as `wire`. Divided first, the sum fits wherever its terms do."""
-    share = grad / ranks
-    wider = jnp.issubdtype(share.dtype, jnp.floating) and share.dtype.itemsize > wire.itemsize
-    return share.astype(wire) if wider else share
 
 
 def accumulated(total: Any, grad: Any, is_maximum: bool = False) -> Any:

@@ -12,12 +12,11 @@ from jax.typing import DTypeLike
 
 from rsdist import _jax_private, collectives
 from rsdist.collectives.arguments import static_int
-from rsdist.collectives.axes import AxisName, axis_names, is_bound, to_varying
+from rsdist.collectives.axes import AxisName, as_tuple, axis_names, is_bound, to_varying
 from rsdist.leaves import Kind, Leaves, read, split_arrays
 from rsdist.training.leaves import named_leaves, with_tangent_of
 from rsdist.training.partition_specs import (
     Axes,
-    as_tuple,
     checked_dimensions,
     count_parts,
     dimensions,

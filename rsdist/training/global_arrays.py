@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from rsdist.collectives.bits import is_key
 from rsdist.leaves import read, refuse_overflow
 from rsdist.training.agreement import refuse_differences
 from rsdist.training.leaves import as_array, named_leaves
-from rsdist.training.partition_specs import checked_dimensions, dimensions, leaf_specs
+from rsdist.training.partition_specs import checked_dimensions, count_parts, dimensions, leaf_specs
 
 
 def shard(tree: Any, specs: Any, mesh: Mesh) -> Any:
@@ -153,7 +152,7 @@ class BatchLayout:
                 f"shard_batch: spec={spec} names an axis that is not in the mesh. Use its axes, "
                 f"{mesh.axis_names}."
             )
-        self._counts = [math.prod(mesh.shape[name] for name in axes) for axes in split]
+        self._counts = [count_parts(axes, mesh.shape) for axes in split]
         held = collections.defaultdict(set)
         rows: Any = self._sharding(1).devices_indices_map((self._counts[0],))
         for device, index in rows.items():

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from rsdist import _jax_private
-from rsdist.collectives.axes import checks_vma, other_manual_axes, varying_axes
+from rsdist.collectives.axes import as_tuple, checks_vma, other_manual_axes, varying_axes
 from rsdist.training.leaves import leading_length, named_leaves
-from rsdist.training.partition_specs import Axes, as_tuple, dimensions
+from rsdist.training.partition_specs import Axes, dimensions
 
 COLLECTIVES = ("psum", "all_gather", "reduce_scatter", "all_to_all", "ppermute", "rsdist_")
 

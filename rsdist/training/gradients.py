@@ -15,7 +15,6 @@ from rsdist.leaves import Leaves, read
 from rsdist.other_names import explaining_calls
 from rsdist.training.averaging import (
     mean,
-    narrow_mean,
     over_own_axes,
     read_per_rank,
     read_wire_dtype,
@@ -58,9 +57,7 @@ def sync_gradients(grads: Any, axis_name: AxisName, wire_dtype: DTypeLike | None
     """
     wire = read_wire_dtype(wire_dtype)
     own = read_per_rank(grads, axis_name, "sync_gradients")
-    values = own.values
-    means = mean(values, axis_name) if wire is None else narrow_mean(values, axis_name, wire)
-    return with_maxima(means, own, axis_name)
+    return with_maxima(mean(own.values, axis_name, wire), own, axis_name)
 
 
 @explaining_calls
@@ -119,8 +116,7 @@ def value_and_grad(
         [2.0, 3.0]
     """
     wire = read_wire_dtype(wire_dtype)
-    if (parts := static_int("microbatches", microbatches)) < 1:
-        raise ValueError(f"microbatches={microbatches} must be at least 1.")
+    parts = static_int("microbatches", microbatches, least=1)
     if wire is not None and (axis_name is None or not reduce):
         raise ValueError(
             "With axis_name=None or reduce=False, value_and_grad sends no gradient, so wire_dtype "
@@ -230,7 +226,7 @@ def _reduce(
     # Divided first, because the gradient of a sum over many tokens may not fit the narrow type.
     loss, count = mean((loss, count), names)
     loss, *grads = _divide([loss, *grads], count)
-    return [loss, *over_own_axes(functools.partial(narrow_mean, wire=wire), grads, whole_over)]
+    return [loss, *over_own_axes(functools.partial(mean, wire=wire), grads, whole_over)]
 
 
 def _divide(leaves: list[jax.Array], count: jax.Array | None) -> list[jax.Array]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import PartitionSpec
 
-from rsdist.collectives.axes import checks_vma, is_bound, mesh_axes, varying_axes
+from rsdist.collectives.axes import as_tuple, checks_vma, is_bound, mesh_axes, varying_axes
 from rsdist.leaves import is_float
 from rsdist.training.leaves import named_leaves
 
@@ -72,10 +72,6 @@ def checked_dimensions(
 
 def count_parts(axes: Axes, sizes: Mapping[Any, int]) -> int:
     return math.prod(sizes[name] for name in axes)
-
-
-def as_tuple(axis_name: Any) -> Axes:
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def splitting_axes(sharded: Any, tree: Any, names: Axes, argument: str, root: str) -> list[Axes]:

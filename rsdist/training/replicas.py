@@ -11,6 +11,7 @@ from jax import lax
 from rsdist import collectives
 from rsdist.collectives.axes import (
     AxisName,
+    as_tuple,
     checks_vma,
     other_manual_axes,
     to_varying,
@@ -149,7 +150,7 @@ def simulate(fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
             results.append(result.rest)
             return result.part
 
-        for name in reversed(axis_name if isinstance(axis_name, tuple | list) else (axis_name,)):
+        for name in reversed(as_tuple(axis_name)):
             run = jax.vmap(run, axis_name=name)
         stacked = run(jax.tree.map(as_array, given.part))
         return results[0].merge(stacked)
