@@ -198,14 +198,6 @@ def may_be_tied(values: list[Any]) -> bool:
     return len(set(map(id, values))) < len(values)
 
 
-def split_arrays(tree: Any) -> Split:
-    return Leaves(tree).arrays
-
-
-def split_floats(tree: Any) -> Split:
-    return Leaves(tree).floats
-
-
 def is_float(leaf: Any) -> bool:
     if isinstance(leaf, loaded("torch", "Tensor")):
         return leaf.is_floating_point() or leaf.is_complex()

@@ -84,7 +84,7 @@ def barrier(x: PyTree, axis_name: AxisName, *, groups: Groups = None) -> PyTree:
     for indices in kinds.values():
         arrived = _all_arrived(group, [arrays[index] for index in indices])
         for index in indices:
-            arrays[index] = move(group, _release, arrays[index], arrived)
+            arrays[index] = move(group, lambda x, go: zero_unless(go, x), arrays[index], arrived)
     return structure.unflatten(arrays)
 
 
@@ -100,7 +100,3 @@ def _all_arrived(group: AxisGroup, arrays: list[jax.Array]) -> jax.Array:
 def _first_bit(x: jax.Array) -> jax.Array:
     first = x.ravel()[:1]
     return (first if x.dtype == jnp.bool_ else to_bits(first)).ravel()[0].astype(jnp.int32) & 1
-
-
-def _release(x: jax.Array, arrived: jax.Array) -> jax.Array:
-    return zero_unless(arrived, x)

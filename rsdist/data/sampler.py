@@ -149,11 +149,8 @@ class DistributedSampler(_Distributed):
     @functools.cached_property
     def dataset(self) -> Any:
         """The data set, or the range of a size. A pickled sampler leaves it out."""
-        return (
-            self._given_dataset
-            if isinstance(self._given_dataset, Sized)
-            else range(self.dataset_size)
-        )
+        given = self._given_dataset
+        return given if isinstance(given, Sized) else range(self.dataset_size)
 
     @_Assignable
     def num_samples(self) -> int:
@@ -366,12 +363,9 @@ class DistributedSampler(_Distributed):
 
     def _end_resumed(self, walk: _Pass) -> None:
         """torchdata loads its state after `set_epoch`, which may have chosen the next epoch."""
-        if (
-            self._pass is walk
-            and self._chosen_epoch is not None
-            and self._chosen_epoch > self.epoch
-        ):
-            self.set_epoch(self._chosen_epoch)
+        chosen = self._chosen_epoch
+        if self._pass is walk and chosen is not None and chosen > self.epoch:
+            self.set_epoch(chosen)
 
     def _runs(self, walk: _Pass) -> Iterator[Iterator[int]]:
         for indices, _ in self._chunks(walk.start, self._length(walk.start), _CHUNK):

@@ -67,10 +67,8 @@ _SCHEMA = {
 
 
 def _message_classes() -> dict[str, Any]:
-    file, Field = (
-        descriptor_pb2.FileDescriptorProto(name="hlo"),
-        descriptor_pb2.FieldDescriptorProto,
-    )
+    file = descriptor_pb2.FileDescriptorProto(name="hlo")
+    Field = descriptor_pb2.FieldDescriptorProto
     for message, fields in _SCHEMA.items():
         add = file.message_type.add(name=message).field.add
         for name, number, kind in map(str.split, fields.split(",")):

@@ -40,13 +40,9 @@ def marked(tree: Any) -> Any:
     return jax.tree.unflatten(structure, stand_ins)
 
 
-def is_marked(shape: Sequence[int]) -> bool:
-    return any(length >= _MARK for length in shape)
-
-
 def mark_of(shape: Sequence[int]) -> int | None:
     """The index of the leaf from whose stand-in an array of this shape derives."""
-    return max(shape) - _MARK if is_marked(shape) else None
+    return max(shape) - _MARK if max(shape, default=0) >= _MARK else None
 
 
 def check_elementwise(
@@ -112,7 +108,7 @@ class _Reader:
 
 def _check_step(step: core.JaxprEqn) -> None:
     shapes = {getattr(atom.aval, "shape", ()) for atom in (*step.invars, *step.outvars)}
-    if not any(map(is_marked, shapes)):
+    if all(mark_of(shape) is None for shape in shapes):
         return
     arrays = {shape for shape in shapes if set(shape) - {1}}
     if step.primitive.name not in _ELEMENTWISE | _SAME_VALUE or len(arrays) > 1:

@@ -46,8 +46,7 @@ def first_errors(params: Any, rank: int) -> Any:
 def compressed_mean(grads: Any, errors: Any, factors: Any, axis_name: AxisName) -> Any:
     """One step of power iteration on the mean of `grads + errors`, with two all-reduces.
 
-    Returns:
-        The approximate mean, and the errors and factors for the next step.
+    Returns the approximate mean, and the errors and factors for the next step.
     """
     structure: Any = jax.tree.structure(grads)
     leaves = jax.tree.leaves(grads)

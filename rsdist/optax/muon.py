@@ -107,13 +107,7 @@ def _layouts(grads: Any, numbers: Any, specs: Any, mesh: Any) -> list[Layout | N
         numbers = jax.tree.map(lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, grads)
     elif callable(numbers):
         numbers = numbers(grads)
-    each: list[MuonDimensionNumbers | None] = []
-    jax.tree.map(
-        lambda axes, part: each.extend([axes] * len(jax.tree.leaves(part))),
-        numbers,
-        grads,
-        is_leaf=lambda x: x is None or isinstance(x, MuonDimensionNumbers),
-    )
+    each = jax.tree.broadcast(numbers, grads, lambda x: isinstance(x, MuonDimensionNumbers | None))
 
     def layout(leaf: tuple[str, jax.Array], spec: PartitionSpec, axes: Any) -> Layout | None:
         if axes is None:
@@ -127,8 +121,9 @@ def _layouts(grads: Any, numbers: Any, specs: Any, mesh: Any) -> list[Layout | N
             )
         return Layout(tuple(checked_dimensions(name, x.shape, spec, mesh.shape)), rows, columns)
 
-    leaves = named_leaves(grads, "muon: grads")
-    return list(map(layout, leaves, leaf_specs(specs, grads, "muon: specs"), each))
+    leaves, given = named_leaves(grads, "muon: grads"), leaf_specs(specs, grads, "muon: specs")
+    structure: Any = jax.tree.structure(grads)
+    return list(map(layout, leaves, given, structure.flatten_up_to(each)))
 
 
 def _scale_by_muon(

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from rsdist.collectives.arguments import static_int
 from rsdist.collectives.axes import AxisName, to_varying
-from rsdist.leaves import read, split_floats
+from rsdist.leaves import Leaves, read
 from rsdist.optax import low_rank, split_state
 from rsdist.optax.local_steps import outer_step
 from rsdist.optax.wrappers import refuse_acting_alone
@@ -81,7 +81,7 @@ def synchronized(optimizer: Any, axis_name: AxisName) -> optax.GradientTransform
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         refuse_acting_alone("rsdist.optax.synchronized", axis_name)
         grads = sync_gradients(updates, axis_name)
-        return inner.update(grads, state, split_floats(params).part, **extra)
+        return inner.update(grads, state, Leaves(params).floats.part, **extra)
 
     def init(params: Any) -> Any:
         return inner.init(read(params, "rsdist.optax.synchronized: params").floats.part)
@@ -232,7 +232,7 @@ def powersgd(
             else compressed()
         )
         grads = with_maxima(grads, own, axis_name)
-        steps, new = inner.update(grads, shared["inner"], split_floats(params).part, **extra)
+        steps, new = inner.update(grads, shared["inner"], Leaves(params).floats.part, **extra)
         count = optax.safe_increment(shared["count"])
         skipped = low_rank.was_skipped(grads, steps, shared["inner"], new, axis_name)
         count, factors, errors = jax.tree.map(
@@ -297,7 +297,7 @@ def diloco(
         split_state.read_gradients(updates, axis_name, name)
         if params is None:
             raise ValueError(f"{name} needs the parameters: call update(grads, state, params).")
-        params = to_varying(split_floats(params).part, axis_name)
+        params = to_varying(Leaves(params).floats.part, axis_name)
         steps, own = inner.update(
             updates, split_state.loaded(state, axis_name, name), params, **extra
         )

@@ -20,7 +20,7 @@ from rsdist.collectives.axes import (
     to_varying,
     varying_axes,
 )
-from rsdist.leaves import read, split_floats
+from rsdist.leaves import Leaves, read
 from rsdist.optax import wrappers, zero_conversion
 from rsdist.optax.elementwise import NotElementwiseError, check_elementwise, mark_of, marked
 from rsdist.optax.zero_layout import Cutter
@@ -69,7 +69,7 @@ class ShardedOptimizer:
         given = read_per_rank(updates, self.axis_name, _NAME)
         if not isinstance(state, ShardedState):
             wrappers.refuse_changing_state()
-        names, params = axis_names(self.axis_name), split_floats(params).part
+        names, params = axis_names(self.axis_name), Leaves(params).floats.part
         if self.specs is None and params is not None:
             refuse_varying(jax.tree.map(jnp.asarray, params), names, _NAME, _FIXES)
         updates = jax.tree.map(jnp.asarray, updates)
@@ -99,7 +99,7 @@ class ShardedOptimizer:
     def split(self, state: Any, params: Any, specs: Any = None) -> ShardedState:
         if isinstance(state, ShardedState):
             return state
-        cutter, params = Cutter.here(self.axis_name), split_floats(params).part
+        cutter, params = Cutter.here(self.axis_name), Leaves(params).floats.part
         self._check_early(params, cutter.ranks)
         wholes = jax.eval_shape(self.inner.init, params)
         _check_fit(state, zero_conversion.pieces_of(cutter, wholes, specs))
@@ -116,12 +116,13 @@ class ShardedOptimizer:
             if specs is None:
                 return state
             state = self.split(state, params)
-        params = split_floats(params).part
+        params = Leaves(params).floats.part
         cutter, parts = self._load(state, params)
         plain = jax.eval_shape(self.inner.init, params)
         zero_conversion.pieces_of(cutter, plain, specs)  # checks the specs
         owners, shards = self._owners(params), []
-        types = [varying_axes(x) if _is_traced(x) else frozenset() for x in jax.tree.leaves(params)]
+        leaves = jax.tree.leaves(params)
+        types = [varying_axes(x) if isinstance(x, jax.core.Tracer) else frozenset() for x in leaves]
         # Stand-ins for the parameters vary over nothing, and so do not show which are whole.
         known = frozenset().union(*types).difference(cutter.names)
         for shard, owner in zip(jax.tree.leaves(parts), owners, strict=True):
@@ -223,10 +224,6 @@ def _shards_of(wholes: Any, cutter: Cutter) -> Any:
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:
     return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 def _store(cutter: Cutter, state: Any) -> ShardedState:

@@ -74,7 +74,8 @@ def explain(step: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     machines = [_machine(device) for device in devices]
     traffic = [traffic_of(site, machines) for site in sites]
     rows = [_row(*each, devices, meshes) for each in zip(sites, traffic, strict=True)]
-    explanation = Explanation(rows, _memory_bytes(compiled.memory_analysis(), schedule))
+    explanation = Explanation(rows)
+    explanation.memory_bytes = _memory_bytes(compiled.memory_analysis(), schedule)
     explanation.largest = tuple(buffers_at_peak(schedule))
     sent: collections.Counter[Hashable] = collections.Counter()
     for row, each in zip(rows, traffic, strict=True):

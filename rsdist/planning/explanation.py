@@ -1,8 +1,7 @@
 """The table that `explain` returns."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Self
+from collections.abc import Iterator
 
 from rsdist import table
 from rsdist.planning.findings import duration
@@ -88,11 +87,6 @@ class Explanation(tuple[Collective, ...]):
     largest: tuple[Buffer, ...] = ()
     _findings: tuple[str, ...] = ()
     _timeline: str = ""
-
-    def __new__(cls, rows: Iterable[Collective] = (), memory_bytes: int | None = None) -> Self:
-        explanation = super().__new__(cls, rows)
-        explanation.memory_bytes = memory_bytes
-        return explanation
 
     @property
     def total_bytes(self) -> int:

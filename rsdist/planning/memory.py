@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 from typing import Any
 
+import jax
+
 from rsdist.hlo import schema
 from rsdist.hlo.schedule import Schedule, metadata
 from rsdist.hlo.schema import Message
@@ -51,7 +53,7 @@ def buffers_at_peak(schedule: Schedule) -> list[Buffer]:
         return lives[-1]
 
     def use(value: Any, place: int) -> None:
-        for life in _leaves(value):
+        for life in jax.tree.leaves(value):
             life.last = place
 
     def updated(result: Result, operands: list[Any]) -> _Life:
@@ -91,7 +93,7 @@ def buffers_at_peak(schedule: Schedule) -> list[Buffer]:
                 results = list(map(run, callees, ([each] for each in operands[1:])))
                 return results[0]
             case "while":  # The body's results overwrite the carry.
-                for life in _leaves(run(callees[0], operands)):
+                for life in jax.tree.leaves(run(callees[0], operands)):
                     life.takes_space &= life.first < place
                 use(operands, next(places))
                 return operands[0]
@@ -128,10 +130,6 @@ def buffers_at_peak(schedule: Schedule) -> list[Buffer]:
     peak = held.index(max(held))
     alive = [_buffer(schedule, life) for life in lives if life.first <= peak <= life.last]
     return sorted(alive, key=lambda buffer: -buffer.bytes)
-
-
-def _leaves(value: Any) -> list[_Life]:
-    return [value] if isinstance(value, _Life) else [x for part in value for x in _leaves(part)]
 
 
 def _buffer(schedule: Schedule, life: _Life) -> Buffer:

@@ -1,5 +1,6 @@
 """Finds the collectives of a compiled program, in the order of its schedule."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -162,10 +163,7 @@ def _data_and_ranks(
 
 def _until_done(start: Message, later: list[Message]) -> Iterator[Message]:
     """What the schedule runs while an asynchronous operation is under way."""
-    for instruction in later:
-        if start.id in instruction.operand_ids:
-            return
-        yield instruction
+    return itertools.takewhile(lambda x: start.id not in x.operand_ids, later)
 
 
 def _entering(caller: Message, index: int, context: Context) -> Context:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from rsdist import _jax_private, collectives
 from rsdist.collectives.arguments import static_int
 from rsdist.collectives.axes import AxisName, as_tuple, axis_names, is_bound, to_varying
-from rsdist.leaves import Kind, Leaves, read, split_arrays
+from rsdist.leaves import Kind, Leaves, read
 from rsdist.training.leaves import named_leaves, with_tangent_of
 from rsdist.training.partition_specs import (
     Axes,
@@ -142,7 +142,7 @@ def unshard(
 def plan_gathers(params: Any, specs: Any, keep: Any, names: Axes, caller: str) -> list[Gathers]:
     """Checks `specs` and `keep`, and gives the gathers for each array of `params`."""
     splitting_axes(specs, params, names, f"{caller}: specs", "params")
-    arrays, plans = split_arrays(params), []
+    arrays, plans = Leaves(params).arrays, []
     given = arrays.select(leaf_specs(specs, params, f"{caller}: specs"))
     kept = arrays.select(leaf_specs(keep, params, f"{caller}: keep"))
     leaves = named_leaves(arrays.part, "params")

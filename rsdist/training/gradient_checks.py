@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from rsdist import _jax_private
 from rsdist.collectives.axes import as_tuple, checks_vma, other_manual_axes, varying_axes
@@ -101,7 +102,5 @@ def axes_used(program: Any, kinds: tuple[str, ...] = COLLECTIVES) -> Iterator[Ha
     for step in getattr(program, "jaxpr", program).eqns:
         if step.primitive.name.startswith(kinds):
             yield from as_tuple(step.params.get("axis_name", step.params.get("axes")))
-        for value in step.params.values():
-            for inner in as_tuple(value):
-                if hasattr(getattr(inner, "jaxpr", inner), "eqns"):
-                    yield from axes_used(inner, kinds)
+        for inner in jaxprs_in_params(step.params):
+            yield from axes_used(inner, kinds)

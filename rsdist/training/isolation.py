@@ -15,7 +15,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from rsdist import _jax_private
 from rsdist.collectives.axes import platform, varying_axes
 from rsdist.collectives.bits import is_key
-from rsdist.leaves import split_arrays
+from rsdist.leaves import Leaves
 from rsdist.training.gradient_checks import COLLECTIVES, axes_used
 from rsdist.training.partition_specs import Axes
 
@@ -31,7 +31,7 @@ def isolated(compute: Callable[..., Any], names: Axes, *args: Any) -> tuple[Any,
     terms: list[Any] = []
 
     def arrays(*args: Any) -> list[Any]:
-        outputs = split_arrays(result := compute(*args))
+        outputs = Leaves(result := compute(*args)).arrays
         results.append(outputs.rest)
         terms.extend(map(jax.typeof, result[1]))
         return jax.tree.leaves(outputs.part)

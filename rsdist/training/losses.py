@@ -97,13 +97,11 @@ def _unpack(output: Any, has_aux: bool, weighted: bool) -> tuple[jax.Array, jax.
     def refuse() -> TypeError:
         flags = "" if weighted else " If it returns a sum and a count, pass weighted=True."
         flags += "" if has_aux else " For other values beside the loss, pass has_aux=True."
+        shapes = jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), output)
         return TypeError(
             f"With has_aux={has_aux} and weighted={weighted}, loss_fn must return {expected}. The "
             f"{'sum and the count are scalars' if weighted else 'loss is a scalar'}, but it "
-            "returned the shapes "
-            f"{jax.tree.map(lambda leaf: getattr(leaf, 'shape', ()), output)}."
-            + flags
-            * isinstance(output, tuple | list)
+            f"returned the shapes {shapes}.{flags if isinstance(output, tuple | list) else ''}"
         )
 
     def pair(value: Any) -> Any:

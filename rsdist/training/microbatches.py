@@ -1,6 +1,5 @@
 """Accumulates gradients over the parts of a batch."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,11 @@ from jax import lax
 from rsdist import collectives
 from rsdist.collectives.axes import to_varying
 from rsdist.collectives.buckets import buckets_of, from_buckets, to_buckets
-from rsdist.leaves import Leaves, split_arrays
+from rsdist.leaves import Leaves
 from rsdist.training import isolation, reproducible
 from rsdist.training.averaging import accumulated
 from rsdist.training.leaves import leading_length, named_leaves, widened
-from rsdist.training.partition_specs import Axes, dimensions
+from rsdist.training.partition_specs import Axes, count_parts, dimensions
 
 # (params, batch) -> ((loss_sum, count, aux), gradient of loss_sum)
 Local = Callable[[Any, Any], tuple[tuple[jax.Array, jax.Array, Any], Any]]
@@ -72,7 +71,7 @@ def _fold(local: Any, params: Any, parts: Any, add: Any, totals: list[Any]) -> A
 
     def add_part(totals: list[Any], part: Any) -> tuple[list[Any], Any]:
         outputs, grads = local(params, part)
-        arrays = split_arrays(outputs)
+        arrays = Leaves(outputs).arrays
         results.append(arrays.rest)
         return [*map(add, totals, grads)], arrays.part
 
@@ -106,4 +105,4 @@ def _one_part(leaf: Any) -> jax.Array:
 def _explicit_parts(leaf: Any) -> int:
     """Into how many parts the type of `leaf` splits its rows."""
     sharding = jax.typeof(leaf).sharding
-    return math.prod(sharding.mesh.shape[name] for name in sum(dimensions(sharding.spec)[:1], ()))
+    return count_parts(dimensions(sharding.spec, 1)[0], sharding.mesh.shape)

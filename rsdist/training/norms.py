@@ -13,7 +13,7 @@ from rsdist.collectives.axes import (
     other_manual_axes,
     varying_axes,
 )
-from rsdist.leaves import read, split_floats
+from rsdist.leaves import Leaves, read
 from rsdist.training.averaging import fused, over_own_axes
 from rsdist.training.leaves import named_leaves, widened
 from rsdist.training.partition_specs import Axes, leaf_specs, splitting_axes
@@ -75,7 +75,7 @@ def norm_of_shards(leaves: Sequence[Any], axes: Sequence[Axes]) -> jax.Array:
 
 def clipped(tree: Any, norm: jax.Array, max_norm: float) -> Any:
     """`tree`, whose norm is `norm`, scaled down to `max_norm` if it is larger."""
-    floats = split_floats(tree)
+    floats = Leaves(tree).floats
     scale = jnp.where(norm < max_norm, 1, max_norm / jnp.where(norm < max_norm, 1, norm))
     leaves = jax.tree.leaves(floats.part)
     return floats.merge([_scaled(jnp.asarray(leaf), scale) for leaf in leaves])

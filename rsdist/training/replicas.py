@@ -18,7 +18,7 @@ from rsdist.collectives.axes import (
     varying_axes,
 )
 from rsdist.collectives.bits import is_key, to_bits
-from rsdist.leaves import Kind, read, refuse_overflow, split_arrays, split_floats
+from rsdist.leaves import Kind, Leaves, read, refuse_overflow
 from rsdist.training.averaging import fused
 from rsdist.training.leaves import as_array
 from rsdist.training.partition_specs import Axes
@@ -96,7 +96,7 @@ def nonfinite_ranks(tree: Any, axis_name: AxisName) -> jax.Array:
 
 
 def holds_nonfinite(tree: Any) -> jax.Array:
-    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(split_floats(tree).part)]
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(Leaves(tree).floats.part)]
     return ~jnp.array(finite, bool).all()
 
 
@@ -146,7 +146,7 @@ def simulate(fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
 
         def run(arrays: Any) -> Any:
             args, kwargs = given.merge(arrays)
-            result = split_arrays(fn(*args, **kwargs))
+            result = Leaves(fn(*args, **kwargs)).arrays
             results.append(result.rest)
             return result.part
 

@@ -82,10 +82,10 @@ def moments(
         leaves.append((jnp.where(weight == 0, 0, widened(leaf)), weight, over))
     sums = fused([_weighted_sum(*each) for each in leaves], axis_name)
     means = [_ratio(*pair) for pair in sums]
-    squares = [
-        _weighted_sum(_squared(leaf - mean), weight, over)[0]
-        for (leaf, weight, over), mean in zip(leaves, means, strict=True)
-    ]
+    squares = []
+    for (leaf, weight, over), mean in zip(leaves, means, strict=True):
+        distance = leaf - mean
+        squares.append(_weighted_sum((distance * distance.conj()).real, weight, over)[0])
     spreads = zip(fused(squares, axis_name), sums, strict=True)
     variances = [_ratio(square, count) for square, (_, count) in spreads]
 
@@ -124,7 +124,3 @@ def _weighted_sum(leaf: Any, weight: jax.Array, axes: tuple[int, ...]) -> tuple[
 
 def _ratio(amount: jax.Array, count: jax.Array) -> jax.Array:
     return amount / jnp.where(count == 0, 1, count)
-
-
-def _squared(leaf: jax.Array) -> jax.Array:
-    return (leaf * leaf.conj()).real
