@@ -62,29 +62,15 @@ def machine_of(device: Any) -> int:
     return getattr(device, "slice_index", device.process_index)
 
 
-def partitions_of(context: Any, group: AxisGroup) -> np.ndarray:
-    """The places in the mesh of each group's ranks, one group a row.
-
-    Each index along the mesh's other axes has its own groups.
-    """
-    mesh = context.module_context.axis_context.mesh
-    axes = [mesh.axis_names.index(name) for name in group.names]
-    places = np.moveaxis(np.arange(mesh.size).reshape(mesh.axis_sizes), axes, range(-len(axes), 0))
-    return places.reshape(-1, group.members.size)[:, group.members].reshape(-1, group.size)
-
-
-def devices_of(context: Any, group: AxisGroup) -> np.ndarray | None:
-    """The devices at `partitions_of`, or None if the map was given an abstract mesh."""
-    mesh = context.module_context.axis_context.mesh
-    if not isinstance(mesh, jax.sharding.Mesh):
-        return None
-    return mesh.devices.ravel()[partitions_of(context, group)]
-
-
 def has_one_kind_of_link(context: Any, group: AxisGroup) -> bool:
     """Whether each group is known to lie within one machine, or to have a machine for each rank."""
-    if (groups := devices_of(context, group)) is None:
+    mesh = context.module_context.axis_context.mesh
+    if not isinstance(mesh, jax.sharding.Mesh):  # An abstract mesh has no devices.
         return False
+    axes = [mesh.axis_names.index(name) for name in group.names]
+    # Each index along the mesh's other axes has its own groups.
+    rows = np.moveaxis(mesh.devices, axes, range(-len(axes), 0)).reshape(-1, group.members.size)
+    groups = rows[:, group.members].reshape(-1, group.size)
     return all(len(set(map(machine_of, devices))) in (1, group.size) for devices in groups)
 
 
