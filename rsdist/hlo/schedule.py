@@ -13,7 +13,7 @@ from rsdist.hlo.schema import Message
 _PACKAGE = Path(__file__).parent.parent
 _EXPLAIN = str(_PACKAGE / "planning" / "explain.py")
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-_LIBRARIES = tuple(f"{path}{os.sep}" for path in _INSTALLED)
+LIBRARIES = tuple(f"{path}{os.sep}" for path in _INSTALLED)
 CONTROL_FLOW = ("while", "conditional", "call")
 
 
@@ -78,7 +78,7 @@ class Schedule:
                 break
             if not Path(file).is_relative_to(_PACKAGE):
                 source = f"{function.rpartition('<locals>.')[2]}:{place.line}"
-                if not file.startswith(_LIBRARIES):
+                if not file.startswith(LIBRARIES):
                     return source
                 fallback = fallback or source
         return fallback

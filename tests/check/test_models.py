@@ -7,11 +7,19 @@ from rsdist import check
 from rsdist.planning.check import meshes
 from rsdist.planning.check.baseline import Baseline
 from rsdist.planning.check.runs import Run
-from tests.check import faults, further_faults, held_out_faults, models, more_faults, wider_faults
+from tests.check import (
+    blind_faults,
+    faults,
+    further_faults,
+    held_out_faults,
+    models,
+    more_faults,
+    wider_faults,
+)
 
 DTYPES = ["float32", "bfloat16"]
 FAULTS = faults.FAULTS + held_out_faults.FAULTS + further_faults.FAULTS
-FAULTS += more_faults.FAULTS + wider_faults.FAULTS
+FAULTS += more_faults.FAULTS + wider_faults.FAULTS + blind_faults.FAULTS
 IN_CI = {
     "edges wrap within a rank": pytest.mark.long,
     "blocks counted the other way round": [pytest.mark.slow, pytest.mark.ci],
@@ -31,6 +39,11 @@ NAMED_ELSEWHERE = {
     "jacobian of replicated parameters",
     "clipped before the gradients are summed",
     "loss divided by the global microbatch and then averaged",
+    "trust ratio of a partition",
+    "transposed blocks unpacked in the wrong order",
+    "mass on other slabs is dropped",
+    "periodic seam left open",
+    "norms of shards averaged",
     # The marked line has no operation on arrays.
     "each block starts from the old state",
     "every block starts from the kept state",

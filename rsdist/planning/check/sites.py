@@ -4,8 +4,6 @@ import dataclasses
 import itertools
 import linecache
 import os
-import site
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,9 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-_LIBRARIES = [f"{path}{os.sep}" for path in (Path(__file__).parents[2], *jax.__path__, *_INSTALLED)]
+from rsdist.hlo.schedule import LIBRARIES
+
+_FRAMEWORKS = [f"{path}{os.sep}" for path in (Path(__file__).parents[2], *jax.__path__)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +64,7 @@ def site_of(eqn: Any, outer: Site, build: Any) -> Site:
 
 def _is_users(filename: str, build: Any) -> bool:
     """The package that `build` comes from counts, even if it is installed."""
-    if not filename.startswith((*_LIBRARIES, "<frozen")):
+    if not filename.startswith((*LIBRARIES, *_FRAMEWORKS, "<frozen")):
         return True
     package = str(getattr(build, "func", build).__module__).split(".")[0]
     return package in filename.removesuffix(".py").rpartition("-packages")[2].split(os.sep)[1:2]
