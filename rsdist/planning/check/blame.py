@@ -34,8 +34,8 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
     if is_derived and sends:
         # The user did not write the arithmetic of a derivative, but what it is sent by.
         return max(sends, key=lambda x: x.site.backward)
-    if destroyer := routes.destroyer(holders, nodes):
-        return destroyer
+    if found := routes.halo(nodes, ranks) or routes.destroyer(holders, nodes):
+        return found
     # Nothing can be followed through a mask, or an operand that a right ring lacks too.
     lacks = any(x not in ranks.found and x.name != "slice" for x in scattered)
     if lacks or nodes[0].array.dtype == bool:
@@ -45,8 +45,12 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
 
 def _cause(nodes: list[Node], ranks: Matching) -> Node:
     """For values whose operands the ranks all have: what misled them, or else the first."""
-    if origin := sums.misleader(nodes[0], ranks):
+    if origin := sums.misleader(first := nodes[0], ranks):
         return origin
-    if nodes[0].primitives & COLLECTIVES:
-        return routes.mask(nodes[0], ranks) or nodes[0]
-    return routes.misplacer(nodes, ranks) or nodes[0]
+    sizes = reach(first.operands, lambda x: x.is_constant and not ranks.matches[x])
+    if sizes and all(ranks.matches[x] for x in first.operands if x.is_data):
+        return sizes[0]
+    if first.primitives & COLLECTIVES:
+        return routes.mask(first, ranks) or first
+    mask = routes.mask(first, ranks) if first.name == "reduce_sum" else None
+    return mask or routes.misplacer(nodes, ranks) or first

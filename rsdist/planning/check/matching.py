@@ -91,7 +91,8 @@ class Matching:
             for joins, x in _joined(numbers(node.array), len(node.axes), slack, [*pools])
             if may_add or "partial" not in joins
         ]
-        scales = self._factors if last_bits(node.array) else [1]
+        is_count = may_add and not node.shape
+        scales = self._factors if last_bits(node.array) or is_count else [1]
         for scale, (joins, own, (alike, *known)) in itertools.product(scales, ways):
             if (is_equal := equals(own / scale, *known)).any():
                 return Match(joins, scale, [*itertools.compress(alike, is_equal)])

@@ -17,7 +17,7 @@ _TEXTS = {
     "each example and jax.vmap over them, or draw for the whole array and take this rank's block.",
     "cut": "keeps the gradient from crossing between the ranks of {over}.\nRemove the "
     "stop_gradient: a collective's derivative returns to each rank what it is owed.",
-    "partial": "leaves a partial {kind} over {over}, and the ranks are not joined.\n{fix}.",
+    "partial": "leaves a partial {kind} over {over}, and the ranks are not joined{until}.\n{fix}.",
     "added": "adds a partial {kind} over {over} (line {line}) to a value that is whole on each "
     "rank.\n{fix}.",
     "used": "uses a partial {kind} over {over} (line {line}) as if it were whole.\n{fix}.",
@@ -31,6 +31,8 @@ _TEXTS = {
     "Check that all that belongs together is sent, or is picked by turn and rank.",
     "gathered": "makes a value whole over {over}, which later lines take for a rank's part.\n"
     "Check that none sums it over the ranks, and that its gradient reaches the gather.",
+    "size": "gives another number on the ranks of {over} than on one device.\nA split dimension's "
+    "whole length is rsdist.size({name}) * the local one.",
     "index": "gives other positions on the ranks of {over} than on one device.\nIn a split "
     "dimension, they start at rsdist.rank({name}) * the local length.",
     "offset": "gives other positions on the ranks of {over} than on one device.\nCheck the rank's "
@@ -56,9 +58,10 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     data = [ranks.matches[x] for x in node.operands if x.is_data]
     is_split = all(data) and any("split" in x.joins for x in data if x)
     forward = {y for x in ranks.nodes[node.site.forward] for y in x.primitives}
+    is_stopped = "stop_gradient" in names and "reduce_max" not in names  # A softmax has one too.
     cases = {
         "random": "random_bits" in names,
-        "cut": "stop_gradient" in names and not match,
+        "cut": node.name == "stop_gradient" or (is_stopped and not match),
         "partial": term is node,
         "scaled": match and match.scale != 1,
         "map": "shard_map" in names,
@@ -67,10 +70,11 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
         "split": names & _REDUCTIONS and is_split and not (term or "psum" in names),
         "derived": node.name == "psum" and "pvary" in forward and not forward & COLLECTIVES,
         "joined": "psum" in names and not term,
-        "moved": names & SENDS or (node.is_data and ranks.is_moved(node)),
+        "moved": names & {*SENDS, "concatenate"} or (node.is_data and ranks.is_moved(node)),
         "added": term and names & _ADDS and not names & {"mul", "div", "dynamic_slice", "gather"},
         "used": term,
         "offset": node.is_index,
+        "size": node.is_constant,
         "index": not node.is_data,
         "other": True,
     }
@@ -80,10 +84,13 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     fix = f"{verb} first: rsdist.all_reduce({_expression(term)}, {name}{op})"
     fix = f"Add {name} to the axes of this reduction" if "psum" in term.primitives else fix
     by_hand = f"{verb} this gradient over {name}: JAX does not in a custom_vjp or without check_vma"
-    fix = by_hand if node.site.backward else fix
+    fix = by_hand if node.site.backward or term.site.backward else fix
+    # The sum may as well have been meant for the line that needs it.
+    user = sums.user(node, ranks) if term is node else None
+    until = f" before line {user.site.lineno} uses it" if user else ""
     line, scale = (sums.origin(term, ranks) or term).site.lineno, match and match.scale
     text = _TEXTS[next(case for case in cases if cases[case])].format(
-        over=quoted(axes), name=name, kind=kind, fix=fix, line=line, scale=scale
+        over=quoted(axes), name=name, kind=kind, fix=fix, line=line, scale=scale, until=until
     )
     lines = [f"{os.path.basename(site.filename or '')}:{site.lineno}    {_line(site).strip()}"]
     lines += ["in the backward pass, " * node.site.backward + text]

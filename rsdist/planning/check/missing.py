@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from rsdist.planning.check.matching import Matching
+from rsdist.planning.check.results import norm
 from rsdist.planning.check.twins import Twin
 
 # A right result of these says nothing of their operands, of which they ignore a part or the scale.
@@ -35,14 +36,15 @@ def _cleared(twins: list[Twin], ranks: Matching) -> set[Twin]:
     # A right turn of a loop says nothing of what another turn takes from the same operand.
     unfinished = {(x.source, y) for x in twins if x not in ranks.found for y in x.operands}
     for twin in reversed(twins):
+        is_right = twin in cleared or _vouches(twin, ranks)
         # What only right values use is not at fault, even if they ignore a part of it.
         if twin in used and twin not in doubted and twin not in ranks.scales:
             cleared.add(twin)
-        is_right = twin in cleared or _vouches(twin, ranks)
         alike = [x for x in twin.operands if x.site.backward == twin.site.backward and x.is_data]
         (used if twin in cleared or (is_right and twin in ranks.scales) else doubted).update(alike)
         if is_right and not twin.primitives & _FORGIVES:
             lacking = [x for x in twin.operands if x not in ranks.found or not x.is_telling]
+            lacking = [x for x in lacking if not (twin in ranks.found and _ignores(twin, x))]
             # To have a value among others does not show that its mask keeps the others out.
             is_loose = twin in ranks.found and twin not in ranks.scales
             lacking = [x for x in lacking if x.is_data or x.is_varied or not is_loose]
@@ -57,6 +59,13 @@ def _cleared(twins: list[Twin], ranks: Matching) -> set[Twin]:
             # Positions within a block are not at fault once the rank is added to them.
             cleared.update(x for x in twin.operands if not x.is_data and not x.is_index)
     return cleared
+
+
+def _ignores(twin: Twin, operand: Twin) -> bool:
+    """Whether it can look right with a wrong operand: a masked one, or a small term as in Adam."""
+    if twin.name in ("add", "sub"):
+        return norm(operand.sketch) < 0.01 * norm(twin.sketch)
+    return twin.name == "mul" and any(x.has_zeros for x in twin.operands if x is not operand)
 
 
 def _vouches(twin: Twin, ranks: Matching) -> bool:

@@ -19,8 +19,8 @@ BRANCH = "cond"
 class Node:
     """`arrays` has one for each sample of rounding, with a leading dimension for each of `axes`.
 
-    All turns of a value have the same `source`. It `is_data` if an argument reaches it, and
-    `is_index` if it is arithmetic on the rank.
+    All turns of a value have the same `source`. It `is_data` if an argument reaches it,
+    `is_index` if it is arithmetic on the rank, and `is_constant` if it is any other scalar.
     """
 
     order: int
@@ -37,6 +37,7 @@ class Node:
         self.is_data: bool = "argument" in self.primitives or any(x.is_data for x in self.operands)
         is_ranked = "axis_index" in self.primitives or any(x.is_index for x in self.operands)
         self.is_index: bool = is_ranked and not (self.is_data and last_bits(self.array))
+        self.is_constant = not (self.is_data or self.is_index or self.shape)
         self.is_gradient: bool = self.site.backward or any(x.is_gradient for x in self.operands)
 
 

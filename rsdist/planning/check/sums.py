@@ -11,15 +11,22 @@ def misleader(node: Node, ranks: Matching) -> Node | None:
     """Who is at fault if the node takes a partial or scaled operand for a whole one."""
     operands = [x for x in node.operands if x.is_data or x.shape]
     origins = {x: y for x in operands if (y := origin(x, ranks))}
-    partial = next((y for x, y in origins.items() if ranks.is_partial(x)), None)
-    if not partial:
+    partials = [y for x, y in origins.items() if ranks.is_partial(x)]
+    if not partials:
         return next(iter(origins.values()), None)
-    if "shard_map" in node.primitives or "psum" in partial.primitives:
-        return partial
+    # Of a partial total over a partial count, a later sum mends only the total.
+    earlier = [x for x in partials if x.site.line != node.site.line]
+    if len(partials) == 2 and len(earlier) == 1 and node.name == "div":
+        return earlier[0]
+    if "shard_map" in node.primitives or "psum" in partials[0].primitives:
+        return partials[0]
+    if node.primitives & SENDS and not node.site.backward:
+        # The ranks are joined by hand.
+        later = (x for x in _later(node, ranks, lambda x: True) if "reduce_sum" in x.primitives)
+        return next(later, node)
     # The user did not write the arithmetic of a derivative.
-    is_own = node.primitives & {"dynamic_slice", "psum"}
-    is_at_fault = is_own if node.site.backward else _is_summed(node, ranks)
-    return _gather(node, ranks) if is_at_fault else partial
+    is_late = "psum" in node.primitives if node.site.backward else _is_summed(node, ranks)
+    return _gather(node, ranks) if is_late or "dynamic_slice" in node.primitives else partials[0]
 
 
 def origin(node: Node, ranks: Matching) -> Node | None:
@@ -40,17 +47,28 @@ def origin(node: Node, ranks: Matching) -> Node | None:
     return None
 
 
+def user(partial: Node, ranks: Matching) -> Node | None:
+    """The first on another line of its file that takes the value for a whole one."""
+    later = _later(partial, ranks, lambda x: any(map(ranks.is_partial, x.operands)))
+    lost = (x for x in later if not (ranks.matches[x] or x.site.backward or x.name == "shard_map"))
+    file, line = partial.site.line
+    return next((x for x in lost if x.site.filename == file and x.site.lineno != line), None)
+
+
 def _is_summed(node: Node, ranks: Matching) -> bool:
     """Whether the ranks are joined right after it, so that their sum is late, and not missing."""
-    later = {node}
-    for x in ranks.matches:
-        if (
-            x.array.size >= node.array.size
-            and not x.primitives & SUMS
-            and later.intersection(x.operands)
-        ):
-            later.add(x)
+    size = node.array.size
+    later = _later(node, ranks, lambda x: x.array.size >= size and not x.primitives & SUMS)
     return any("psum" in x.primitives for x in later)
+
+
+def _later(node: Node, ranks: Matching, holds: Callable[[Node], bool]) -> list[Node]:
+    """The node, what uses it and so on, as long as each `holds`."""
+    later = {node: None}
+    for x in ranks.matches:
+        if any(y in later for y in x.operands) and holds(x):
+            later[x] = None
+    return [*later]
 
 
 def _gather(node: Node, ranks: Matching) -> Node:
@@ -65,5 +83,5 @@ def _chain(node: Node, ranks: Matching, holds: Callable[[Match], bool]) -> list[
     chain, options = list[Node](), [node]
     while options := [x for x in options if (match := ranks.matches[x]) and holds(match)]:
         chain.append(max(options, key=lambda x: (x.array.size == node.array.size, x.order)))
-        options = [x for x in chain[-1].operands if x.is_data or x.site.backward]
+        options = [x for x in chain[-1].operands if x.is_data or x.shape or x.site.backward]
     return chain

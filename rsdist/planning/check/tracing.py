@@ -14,6 +14,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from rsdist.planning.check.sites import Site, equations, site_of
 
 SUMS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "reduce_sum", "cumsum", "fft"}
+SUMS |= {"scatter-add"}
 SENDS = {"ppermute", "all_to_all", "all_gather", "all_gather_invariant"}
 COLLECTIVES = {"psum", *SENDS}
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}

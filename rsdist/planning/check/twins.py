@@ -25,7 +25,7 @@ class Twin:
         own, *shaken = (numbers(x[(0,) * len(node.axes)]) for x in node.arrays)
         noise = [norm(x - own) / (norm(own) or 1) for x in shaken]
         self.tolerance = min(tolerance_of(noise, node.array), 0.2)
-        self.sketch, self.mean = sketch(own), own.mean()
+        self.sketch, self.mean, self.has_zeros = sketch(own), own.mean(), not own.all()
         self.sizes = np.unique(abs(own[own != 0]))[-_KEPT:].astype("float32")
         self.is_varied = len(self.sizes) > min(2, own.size - 1)
         is_plain = not self.is_varied if node.is_data else own.size == 1
@@ -88,4 +88,5 @@ def equals(sketches: np.ndarray, expected: np.ndarray, tolerance: float | np.nda
 
 @functools.lru_cache(32)
 def _projection(size: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.arange(size) % _BINS, np.random.default_rng(0).normal(size=size)
+    """Each size has its own, or a block would pass for the whole that has only zeros beside it."""
+    return np.arange(size) % _BINS, np.random.default_rng(size).normal(size=size)
