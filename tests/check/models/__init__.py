@@ -1,23 +1,11 @@
 """Right models. Each has `MESH`, `build(mesh)` and `arguments(normal, rng)`."""
 
 import importlib
+import pkgutil
 
 import numpy as np
 
-NAMES = [
-    "data_parallel",
-    "fully_sharded",
-    "tensor_parallel",
-    "ring_attention",
-    "pipeline",
-    "stencil",
-    "experts",
-    "state_space",
-    "monte_carlo",
-    "retrieval",
-    "policy",
-    "particle_mesh",
-]
+NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
 
 
 def load(name):

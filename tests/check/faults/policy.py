@@ -1,5 +1,4 @@
-"""Thirty faults that were model-written without a look at the checker, and marked before any was
-scored."""
+"""Model-written faults, fourteen of them in a policy gradient and a particle mesh."""
 
 from tests.check.planting import Fault
 
