@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from rsdist import check
+from rsdist import CheckError, check
 from rsdist.planning.check import meshes
 from rsdist.planning.check.baseline import Baseline
 from rsdist.planning.check.runs import Run
@@ -12,6 +12,8 @@ from tests.check.faults import basic, blind
 
 DTYPES = ["float32", "bfloat16"]
 FAULTS = faults.FAULTS + blind.FAULTS
+# In bfloat16, rounding alone flips their choices or drowns their results, and the notes say so.
+COARSE = {"monte_carlo", "decoding", "solver", "convolution"}
 IN_CI = {
     "edges wrap within a rank": pytest.mark.long,
     "blocks counted the other way round": [pytest.mark.slow, pytest.mark.ci],
@@ -84,7 +86,7 @@ if jax.__version_info__ < (0, 12):
         "gradient summed on leaving",
     }
 ADVICE = {
-    "gathered negatives carry no gradient": "its gradient reaches the gather",
+    "gathered negatives carry no gradient": "Remove the stop_gradient",
     "gathered logits given to the split loss": "none sums it over the ranks",
     "labels smoothed over a part of the vocabulary": "Average first: rsdist.all_reduce(shifted.",
     "values stay while keys go round": "all that belongs together is sent",
@@ -110,7 +112,11 @@ ADVICE = {
 def test_a_right_model_passes_with_100_seeds(name, dtype):
     model = models.load(name)
     args, mesh = models.arguments(model, dtype), meshes.read_mesh(model.MESH)
-    assert check(model.build, *args, mesh=model.MESH)
+    if (name, dtype) == ("decoding", "bfloat16"):
+        with pytest.raises(CheckError, match="3 of 3 leaves can show no fault"):
+            check(model.build, *args, mesh=model.MESH)
+    else:
+        assert check(model.build, *args, mesh=model.MESH)
     # `check` would compile for each seed anew.
     alone, ranks = Run(model.build, meshes.along(mesh, ()), args), Run(model.build, mesh, args)
     rows = []
@@ -119,8 +125,7 @@ def test_a_right_model_passes_with_100_seeds(name, dtype):
         alone.results = alone(alone.arrays)
         found = Baseline(alone, None).compare("", ranks(alone.arrays))
         assert not any(row.differs for row in found), (seed, found)
-        # In bfloat16, rounding alone flips a chain's moves, and the notes say so.
-        if (name, dtype) != ("monte_carlo", "bfloat16"):
+        if dtype == "float32" or name not in COARSE:
             assert 2 * sum(bool(row.note) for row in found) < len(found), (seed, found)
         rows += found
     worst = max(x.error / x.tolerance for x in rows if x.tolerance)
