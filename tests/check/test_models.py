@@ -85,6 +85,8 @@ if jax.__version_info__ < (0, 12):
         "gradient averaged on entry",
         "gradient summed on leaving",
     }
+else:
+    NAMED_ELSEWHERE.add("gather whose gradient is only sliced")
 ADVICE = {
     "gathered negatives carry no gradient": "Remove the stop_gradient",
     "gathered logits given to the split loss": "none sums it over the ranks",
