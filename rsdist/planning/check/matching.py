@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,14 @@ class Matching:
         right = {call for x in turns if x.site.callers not in wrong for call in x.site.callers}
         own = (call for call in node.site.callers if call not in right)
         return next(own, node.site) if right and node.site.callers in wrong else node.site
+
+    def later(self, start: Iterable[Node], holds: Callable[[Node], bool]) -> list[Node]:
+        """These nodes, what uses them and so on, as long as each `holds`."""
+        found = dict.fromkeys(start)
+        for node in self.matches:
+            if any(x in found for x in node.operands) and holds(node):
+                found[node] = None
+        return [*found]
 
     def is_partial(self, node: Node) -> bool:
         return bool((match := self.matches[node]) and "partial" in match.joins)

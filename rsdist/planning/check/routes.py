@@ -116,14 +116,13 @@ def mask(node: Node, ranks: Matching) -> Node | None:
 def cut(missing: Twin, ranks: Matching) -> Node | None:
     """A `stop_gradient` at a collective, in the part of the step whose gradient is `missing`."""
     forward = [x for x in ranks.matches if not x.site.backward] if missing.site.backward else []
+    between = {x for x in forward if not ranks.matches[x] or x.name == "concatenate"}
     for stop in (x for x in forward if "stop_gradient" in x.primitives):
         near = [x for x in forward if x.site.line == stop.site.line or stop in x.operands]
         if any("reduce_max" in x.primitives for x in near):
             continue  # A maximum that only keeps exponentials in range needs no gradient.
-        part = {y for x in near for y in (x, *x.operands) if x.site.line == stop.site.line}
-        for node in (x for x in forward if not ranks.matches[x] or x.name == "concatenate"):
-            if part.intersection(node.operands):
-                part.add(node)
+        start = (y for x in near for y in (x, *x.operands) if x.site.line == stop.site.line)
+        part = {*ranks.later(start, between.__contains__)}
         part.update([x for x in forward if part.intersection(x.operands)])
         part.update(reach([stop], lambda x: not ranks.matches[x]))
         is_sent = any(x.primitives & COLLECTIVES or x.is_index for x in near + stop.operands)

@@ -22,7 +22,7 @@ def misleader(node: Node, ranks: Matching) -> Node | None:
         return partials[0]
     if node.primitives & SENDS and not node.site.backward:
         # The ranks are joined by hand.
-        later = (x for x in _later(node, ranks, lambda x: True) if "reduce_sum" in x.primitives)
+        later = (x for x in ranks.later([node], lambda x: True) if "reduce_sum" in x.primitives)
         return next(later, node)
     # The user did not write the arithmetic of a derivative.
     is_late = "psum" in node.primitives if node.site.backward else _is_summed(node, ranks)
@@ -49,7 +49,7 @@ def origin(node: Node, ranks: Matching) -> Node | None:
 
 def user(partial: Node, ranks: Matching) -> Node | None:
     """The first on another line of its file that takes the value for a whole one."""
-    later = _later(partial, ranks, lambda x: any(map(ranks.is_partial, x.operands)))
+    later = ranks.later([partial], lambda x: any(map(ranks.is_partial, x.operands)))
     lost = (x for x in later if not (ranks.matches[x] or x.site.backward or x.name == "shard_map"))
     file, line = partial.site.line
     return next((x for x in lost if x.site.filename == file and x.site.lineno != line), None)
@@ -58,17 +58,8 @@ def user(partial: Node, ranks: Matching) -> Node | None:
 def _is_summed(node: Node, ranks: Matching) -> bool:
     """Whether the ranks are joined right after it, so that their sum is late, and not missing."""
     size = node.array.size
-    later = _later(node, ranks, lambda x: x.array.size >= size and not x.primitives & SUMS)
+    later = ranks.later([node], lambda x: x.array.size >= size and not x.primitives & SUMS)
     return any("psum" in x.primitives for x in later)
-
-
-def _later(node: Node, ranks: Matching, holds: Callable[[Node], bool]) -> list[Node]:
-    """The node, what uses it and so on, as long as each `holds`."""
-    later = {node: None}
-    for x in ranks.matches:
-        if any(y in later for y in x.operands) and holds(x):
-            later[x] = None
-    return [*later]
 
 
 def _gather(node: Node, ranks: Matching) -> Node:
