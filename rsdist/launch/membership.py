@@ -35,7 +35,9 @@ class Membership:
 
     def node_came(self, node: str, number: int | None = None) -> None:
         view, number = self._view, int(node) if number is None else number
-        if len(view.nodes) == self._spec.nodes or number in view.nodes.values() or view.outcome:
+        # Node 0 serves the store, so others can be heard before it. Its place is kept.
+        is_full = len({"0", node, *view.nodes}) > self._spec.nodes
+        if is_full or number in view.nodes.values() or view.outcome:
             self._update(dropped=[*view.dropped, node])
         else:
             self._update(nodes={**view.nodes, node: number})
@@ -201,7 +203,7 @@ class FixedMembership(Membership):
         self._settled: dict[str, list[Failure]] = {}
 
     def node_came(self, node: str, number: int | None = None, ranks: int = 1) -> None:
-        free = {*range(self._spec.nodes + 1)} - {*self._view.nodes.values()}
+        free = {*range(node != "0", self._spec.nodes + 1)} - {*self._view.nodes.values()}
         super().node_came(node, min(free) if number is None else number)
         for slot in range(ranks):
             self.started(f"{node}.{slot}")

@@ -123,3 +123,14 @@ def test_a_fixed_job_starts_all_ranks_again_until_none_fails_or_no_restart_is_le
             break
     view = membership.advance(most)
     assert view.outcome and view.status == (10 + failed[0] if failed else 0)
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations("0123")], ids="".join)
+@pytest.mark.parametrize("policy", [Membership, FixedMembership])
+def test_the_node_at_the_masters_address_is_node_0_however_late_it_speaks(policy, order):
+    membership = policy(JobSpec(1, "localhost", 0, nodes=3))
+    for node in order:
+        membership.node_came(node)
+    view = membership.advance(0)
+    assert view.nodes["0"] == 0 and len({*view.nodes.values()}) == 3
+    assert view.dropped == [[node for node in order if node != "0"][-1]]
