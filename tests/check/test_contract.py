@@ -209,3 +209,15 @@ def test_a_dict_changes_nothing_in_a_process_with_one_device():
         assert state() == before and len(jax.devices()) == 1 and (table + 1).device == before[0][0]
     """
     assert "equals one device" in run(sys.executable, "-c", script).stdout
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex128"])
+def test_a_step_that_cannot_be_traced_gets_the_tolerance_of_its_rounding(dtype):
+    def build(mesh):
+        total = on_mesh(lambda x: lax.psum(x.sum(0), "i"))(mesh)
+        return lambda x: np.asarray(total(x))
+
+    # Rows that nearly cancel leave a sum that rounding moves far more than its own last bit.
+    x = np.concatenate([1000 * X, X / 3 - 1000 * X]).astype(dtype)
+    (row,) = check(build, x, mesh=FOUR)
+    assert 1e-5 < row.error < row.tolerance < 0.1

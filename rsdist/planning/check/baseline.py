@@ -9,7 +9,8 @@ from rsdist.collectives.bits import is_key
 from rsdist.planning.check.results import Row, as_wide, distance, last_bits, tolerance_of
 from rsdist.planning.check.runs import Results, Run, on_host
 
-_SAMPLES, _MOST_SAMPLES = 4, 24
+# Samples of rounding. The first only shake the arguments, which is enough for most right steps.
+_FIRST, _ENOUGH, _MOST = 3, 7, 27
 _DROWNED = 0.25  # A tolerance from here on would pass most faults.
 
 
@@ -22,12 +23,13 @@ class Baseline:
 
     def compare(self, label: str, got: Results) -> list[Row]:
         errors = self._errors(got) | dict.fromkeys(got.keys() - self._expected.keys(), np.inf)
-        for count in _SAMPLES, _MOST_SAMPLES:
-            while self.rtol is None and len(self._noise) < count:
-                self._noise.append(self._errors(self.run(self.run.arrays, len(self._noise) + 1)))
+        for count in _FIRST, _ENOUGH, _MOST:
+            for sample in range(len(self._noise), count if self.rtol is None else 0):
+                self._noise.append(self._errors(self.run.shaken(sample + 1, sample >= _FIRST)))
             rows = [self._row(label, name, error) for name, error in errors.items()]
             # A few samples may all be small by chance. No number of them explains a gross error.
-            if not any(row.differs and row.error < 100 * (row.tolerance or 1e-3) for row in rows):
+            wrong = [x for x in rows if x.differs]
+            if not any(count == _FIRST or x.error < 100 * (x.tolerance or 1e-3) for x in wrong):
                 break
         # NNX hands back all of its arguments, changed or not.
         return [x for x in rows if x.error or x.leaf[0] == "r" or not self._is_given(x.leaf, 0)]

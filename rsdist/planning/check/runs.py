@@ -13,7 +13,7 @@ from rsdist import leaves
 from rsdist.collectives.bits import is_key
 from rsdist.planning.check.nodes import unroll
 from rsdist.planning.check.sites import equations
-from rsdist.planning.check.tracing import Scope, Value, shake
+from rsdist.planning.check.tracing import Scope, Value, shake, traced_shake
 
 # Each leaf's name, and its copies.
 Results: TypeAlias = dict[str, list[np.ndarray]]
@@ -59,18 +59,21 @@ class Run:
             refuse_large(f"one {eqn.primitive} of the step", [var.aval for var in eqn.outvars])
         self.results = self(self.arrays)
 
-    def __call__(self, arrays: Sequence[Any], sample: int = 0) -> Results:
-        """From 1 on, each `sample` has other rounding."""
+    def __call__(self, arrays: Sequence[Any], *seed: np.uint32) -> Results:
         with self._placed(arrays) as placed:
-            if sample and self.jaxpr:
-                try:
-                    results = self._shaken(_seed(sample), *placed)[0]
-                except Exception:  # Some primitives cannot be bound again.
-                    self.jaxpr = None
-            if not (sample and self.jaxpr):
-                results = self._step(*(shake(x, _seed(sample)) if sample else x for x in placed))
+            results = self._shaken(*seed, *placed)[0] if seed else self._step(*placed)
             self.is_parallel |= any(len(x.devices()) > 1 for x in results if hasattr(x, "devices"))
             return {name: _copies(x) for name, x in zip(self.names, results, strict=True)}
+
+    def shaken(self, sample: int, sums: bool) -> Results:
+        """With other rounding in its arguments, and in its `sums`, which compiles it again."""
+        if sums and self.jaxpr:
+            try:
+                return self(self.arrays, _seed(sample))
+            except Exception:  # Some primitives cannot be bound again.
+                self.jaxpr = None
+        with np.errstate(all="ignore"):
+            return self([x if is_key(x) else shake(_narrow(x), _seed(sample)) for x in self.arrays])
 
     def nodes(self, samples: int = 0) -> Any:
         watched: dict[int, Value] = {}
@@ -82,7 +85,9 @@ class Run:
         return unroll(watched, runs, dict(zip(self.names, self._values, strict=True)))
 
     def _traced(self, watched: Any, seed: Any, *arrays: Any) -> Any:
-        inputs = [Value(x if seed is None else shake(x, seed), [], "argument") for x in arrays]
+        inputs = [
+            Value(x if seed is None else traced_shake(x, seed), [], "argument") for x in arrays
+        ]
         self._values, records = Scope(self.build, seed, watched).run(self.jaxpr, inputs)
         return [value.array for value in self._values], records
 
@@ -114,6 +119,11 @@ def _sharding(x: Any, mesh: Mesh) -> NamedSharding | None:
     own = getattr(x, "sharding", None)
     fits = isinstance(own, NamedSharding) and own.mesh.axis_names == mesh.axis_names
     return NamedSharding(mesh, x.sharding.spec) if fits else None
+
+
+def _narrow(x: Any) -> np.ndarray:
+    """In the type that JAX gives it, whose last bit is the one that counts."""
+    return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))
 
 
 def _seed(sample: int) -> np.uint32:

@@ -16,6 +16,7 @@ from rsdist.planning.check.sites import Site, equations, site_of
 SUMS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "reduce_sum", "cumsum", "fft"}
 SUMS |= {"scatter-add"}
 SENDS = {"ppermute", "all_to_all", "all_gather", "all_gather_invariant"}
+READS = {"gather", "dynamic_slice"}
 COLLECTIVES = {"psum", *SENDS}
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _EFFECTS = {"pure_callback", "io_callback", "swap", "addupdate"}
@@ -23,20 +24,22 @@ _TURNS = 32  # of a `while_loop`. Later ones run unseen.
 _order = itertools.count(1)
 
 
-@jax.jit
 def shake(x: Any, seed: Any) -> Any:
     """Moves floats by about their last bit, unless `seed` is 0. Equal numbers stay equal."""
-    if jnp.iscomplexobj(x):
-        return lax.complex(shake(x.real, seed), shake(x.imag, seed))
-    if not jnp.issubdtype(x.dtype, jnp.floating) or x.itemsize < 2:
+    if not jnp.issubdtype(x.dtype, jnp.inexact) or x.itemsize < 2:
         return x
-    bits = lax.bitcast_convert_type(x.astype("float32"), "uint32") * seed
+    if jnp.iscomplexobj(x):
+        return shake(x.real, seed) + 1j * shake(x.imag, seed)
+    xp, bits = x.__array_namespace__(), x.astype("float32").view("uint32") * seed
     draw = ((bits ^ (bits >> 15)) * 0x2C1B3C6D).astype("int32").astype("float32")
     draw *= float(jnp.finfo(x.dtype).eps) / 2**31
     if x.itemsize == 2:
         return (x.astype("float32") * (1 + 0.6 * draw)).astype(x.dtype)
     # Counts are summed without error.
-    return jnp.where(x == jnp.floor(x), x, x + 2 * x * draw.astype(x.dtype))
+    return xp.where(x == xp.floor(x), x, x + 2 * x * draw.astype(x.dtype))
+
+
+traced_shake = jax.jit(shake)
 
 
 @dataclasses.dataclass(eq=False)
@@ -104,8 +107,8 @@ class Scope:
         name = "psum" if is_collective and name not in {*SENDS, "axis_index"} else name
         name = "copy" if name in SENDS and lax.axis_size(eqn.params["axis_name"]) == 1 else name
         if self.seed is not None and (name in SUMS or name == "psum"):
-            sums = _bind(eqn, [shake(arrays[0], self.seed), *arrays[1:]])
-            return [Value(shake(x, self.seed), given, name, self.path, site) for x in sums]
+            sums = _bind(eqn, [traced_shake(arrays[0], self.seed), *arrays[1:]])
+            return [Value(traced_shake(x, self.seed), given, name, self.path, site) for x in sums]
         results = [Value(x, given, name, self.path, site) for x in _bind(eqn, arrays)]
         self._record(results if name == "random_bits" else [], None)
         return results
@@ -169,7 +172,7 @@ class Scope:
         start, xs = _arrays(given[end - n : end]), _arrays(given[end:])
         carry, (ys, records) = lax.scan(turn, start, xs, length, reverse)
         self.records |= records
-        return _passed(results, [*carry, *ys])
+        return _passed(results if length else given[end - n : end] + results[n:], [*carry, *ys])
 
     def _while(self, eqn: Any, given: list[Value], site: Site) -> list[Value]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
