@@ -23,23 +23,25 @@ class Fault:
     """`edits` maps pieces of a model's source, each of which occurs once, to what replaces them.
 
     `# wrong` ends the line that should be named: the one at which the ranks part from one device
-    for good. An edit may add only that mark.
+    for good. An edit may add only that mark. Each of `mends` is an edit of one other line of the
+    faulty source, as small as the fault, that makes the model right again.
     """
 
     name: str
     model: str
     edits: dict[str, str]
+    mends: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def on_one_line(cls, name, model, old, new):
+    def on_one_line(cls, name, model, old, new, mends=()):
         """Replaces a piece of a line, and marks that line."""
         (line,) = [x for x in inspect.getsource(models.load(model)).splitlines() if old in x]
-        return cls(name, model, {line: f"{line.replace(old, new)}  {MARK}"})
+        return cls(name, model, {line: f"{line.replace(old, new)}  {MARK}"}, dict(mends))
 
-    def plant(self):
-        """The faulty model, and the numbers of its marked lines."""
+    def plant(self, *mend):
+        """The faulty model, perhaps with one of its `mends`, and its marked lines."""
         source = inspect.getsource(models.load(self.model))
-        for old, new in self.edits.items():
+        for old, new in [*self.edits.items(), *mend]:
             assert source.count(old) == 1, f"{self.name}: {old!r} occurs {source.count(old)} times"
             source = source.replace(old, new)
         filename, lines = f"{self.model}_{self.name.replace(' ', '_')}.py", source.splitlines(True)

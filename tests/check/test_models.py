@@ -1,5 +1,7 @@
 """The right models pass, and the faults that are planted in them are found."""
 
+import warnings
+
 import jax
 import pytest
 
@@ -14,11 +16,16 @@ DTYPES = ["float32", "bfloat16"]
 FAULTS = faults.FAULTS + blind.FAULTS
 # In bfloat16, rounding alone flips their choices or drowns their results, and the notes say so.
 COARSE = {"monte_carlo", "decoding", "solver", "convolution"}
+COARSE |= {"acoustics", "clipped_policy", "ring_encoder", "staged_transformer"}
 IN_CI = {
     "edges wrap within a rank": pytest.mark.long,
     "blocks counted the other way round": [pytest.mark.slow, pytest.mark.ci],
     "copied gain counted twice in the norm": [pytest.mark.slow, pytest.mark.ci],
     "halo from the far edge": [pytest.mark.slow, pytest.mark.ci],
+    "policy head left out of the sum": [pytest.mark.slow, pytest.mark.ci],
+    "head outputs averaged": [pytest.mark.slow, pytest.mark.ci],
+    "cell width from the local grid": [pytest.mark.slow, pytest.mark.ci],
+    "pipeline never drained": [pytest.mark.slow, pytest.mark.ci],
     "sent backwards": [pytest.mark.slow, pytest.mark.newest],
     "no gradient between stages": [pytest.mark.slow, pytest.mark.newest],
 }
@@ -27,56 +34,63 @@ NAMED_ELSEWHERE = {
     "replicated gain counted on every rank in the norm",
     "ring turns the other way",
     "last turn left out",
-    "layers of a stage reversed",
     "padded in front",
-    "halo after the block",
+    "layers of a stage reversed",
     "products overwritten",
+    "halo after the block",
+    "each block starts from the old state",
     "gathered logits in the split cross entropy",
     "jacobian of replicated parameters",
     "clipped before the gradients are summed",
     "loss divided by the global microbatch and then averaged",
+    "every block starts from the kept state",
     "trust ratio of a partition",
     "periodic seam left open",
+    "unbiased variance by the local batch",
     "norms of shards averaged",
+    "penalty counts the bubbles",
     "halo too narrow for the dilation",
+    "exchanged blocks summed in the wrong layout",
     "turns limited by the local size",
     "gradients summed again in each microbatch",
     "vocabulary split as if unpadded",
-    "shared seed offset by the rank",
-    "source injected by every rank",
-    "ids gathered interleaved",
+    "time embedding left out of the mean",
     "means of the ranks averaged without their counts",
-    "counts summed over both axes",
     "ring not closed",
     "last block never visited",
     "potential overwritten at each hop",
     "negative slots wrap round",
     "shards weighted by their peak score",
-    "merge in base two of natural logarithms",
     "token ids left local",
-    "candidates reshaped across requests",
-    # The marked line has no operation on arrays.
-    "half life counted in local examples",
-    "only local parameters counted",
-    "constraints counted on every rank",
-    "each block starts from the old state",
-    "every block starts from the kept state",
-    "spacing from the number of all ranks",
-    # Of the blind ones.
     "bucket counts of the first tables",
     "decay counted on each rank",
-    "norm taken before the gradients are summed",
-    "backward exchange averages",
-    "count over all devices",
-    "codes scaled by the local batch",
-    "sites perturb one reading differently",
+    "last bucket of gradients is not sent",
     "helper sums what is already whole",
     "slots taken as contiguous",
     "every rank stores the new token",
-    "scale of the shard",
-    "largest id instead of the id of the largest",
-    "logarithms of normalizers added",
-    "gathered logits reshaped without a transpose",
+    "layer offset lacks stride",
+    "logits shifted by local peak",
+    "score slice starts at the rank",
+    # Of the blind ones.
+    "seen words summed",
+    "first rank's loss reported",
+    "mean after an implicit sum",
+    "carried state split in another order",
+    "norm statistic has no backward sum",
+    "copy before the shared projection",
+    "padding mask goes against the keys",
+    "stash ignores the warm-up",
+    "backward in forward order",
+    "bubble gradients accumulated",
+    "shards clipped by their own norm",
+    "class offset from the batch rank",
+    "document ids stay home",
+    "documents counted over data",
+    "rotary base from block length",
+    "drop key from the clock",
+    "drain counted as work",
+    "traces from one row of tiles",
+    "seams counted twice",
 }
 if jax.__version_info__ < (0, 12):
     # JAX 0.10 gives the call of the custom_vjp function, and 0.12 the line in its backward rule.
@@ -86,7 +100,7 @@ if jax.__version_info__ < (0, 12):
         "gradient summed on leaving",
     }
 else:
-    NAMED_ELSEWHERE.add("gather whose gradient is only sliced")
+    NAMED_ELSEWHERE |= {"gather whose gradient is only sliced", "backward slices without summing"}
 ADVICE = {
     "gathered negatives carry no gradient": "Remove the stop_gradient",
     "gathered logits given to the split loss": "none sums it over the ranks",
@@ -103,7 +117,13 @@ ADVICE = {
     "softmax over local edges": "before line 33 uses it",
     "smoothing over the local vocabulary": "gives another number",
     "no gradient through the halo": "Remove the stop_gradient",
-    "merge in base two of natural logarithms": "reduces only this rank's part",
+    "merge in base two of natural logarithms": "merges the ranks' own results",
+    "pipeline never drained": "more turns than it has microbatches",
+    "cooldown bubbles counted": "the turns in which it works on nothing",
+    "pipeline runs backwards": "Check the direction",
+    "policy head left out of the sum": "leaves out one that is partial too",
+    "cell width from the local grid": "gives another number",
+    "shared seed offset by the rank": "draws random numbers",
     "positions interleaved": "the length that multiplies it",
 }
 
@@ -118,7 +138,10 @@ def test_a_right_model_passes_with_100_seeds(name, dtype):
         with pytest.raises(CheckError, match="3 of 3 leaves can show no fault"):
             check(model.build, *args, mesh=model.MESH)
     else:
-        assert check(model.build, *args, mesh=model.MESH)
+        with warnings.catch_warnings():
+            if dtype == "bfloat16" and name in COARSE:
+                warnings.filterwarnings("ignore", ".* leaves can show no fault")
+            assert check(model.build, *args, mesh=model.MESH)
     # `check` would compile for each seed anew.
     alone, ranks = Run(model.build, meshes.along(mesh, ()), args), Run(model.build, mesh, args)
     rows = []
@@ -137,7 +160,8 @@ def test_a_right_model_passes_with_100_seeds(name, dtype):
 
 @pytest.mark.parametrize(
     "fault",
-    [pytest.param(x, id=x.name, marks=IN_CI.get(x.name, pytest.mark.slow)) for x in FAULTS],
+    [pytest.param(x, id=x.name, marks=IN_CI.get(x.name, pytest.mark.slow)) for x in faults.FAULTS]
+    + [pytest.param(x, id=f"blind: {x.name}", marks=pytest.mark.slow) for x in blind.FAULTS],
 )
 def test_a_fault_is_caught_and_its_line_named(fault):
     error, is_named = fault.run()
@@ -151,3 +175,11 @@ def test_a_fault_is_caught_and_its_line_named(fault):
 def test_a_fault_is_caught_in_bfloat16(fault):
     error, _ = fault.run("bfloat16")
     assert error and error.axes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [x for x in FAULTS if x.mends], ids=lambda fault: fault.name)
+def test_a_fault_that_another_line_mends_passes_then(fault):
+    for mend in fault.mends.items():
+        model, _ = fault.plant(mend)
+        assert check(model.build, *models.arguments(model), mesh=model.MESH)

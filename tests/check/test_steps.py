@@ -60,8 +60,8 @@ def explicit_axes(wrong):
 def the_compiler_splits(wrong):
     def build(mesh):
         def step(w, x):
-            count = len(x) // (mesh.size if wrong else 1)
-            return jnp.tanh(x @ w).sum(0) / count  # wrong
+            count = len(x) // (mesh.size if wrong else 1)  # wrong
+            return jnp.tanh(x @ w).sum(0) / count
 
         shardings = NamedSharding(mesh, P()), NamedSharding(mesh, P("i"))
         return jax.jit(step, in_shardings=shardings)

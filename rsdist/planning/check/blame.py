@@ -1,6 +1,6 @@
 """Tells which line of the ranks is why they lack a value of one device."""
 
-from rsdist.planning.check import routes, sums
+from rsdist.planning.check import blocks, routes, stages, sums
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import BRANCH, Node, reach
 from rsdist.planning.check.tracing import COLLECTIVES, SENDS
@@ -13,43 +13,46 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
         # A map's result is one rank's copy, which can be right where the others are not.
         outside = reach([result], lambda x: not x.axes)
         nearest = [result, *(x for node in outside for x in node.operands)]
-        if origin := next(filter(None, (sums.origin(x, ranks) for x in nearest)), None):
-            return origin
+        origins = filter(None, (sums.origin(x, ranks) for x in nearest))
+        if found := sums.stray(reach(nearest, ranks.is_off), ranks) or next(origins, None):
+            return found
         unmatched = [x for x in nearest if not ranks.matches[x]]
         return _cause(unmatched[-1:], ranks) if unmatched else None
-    if cut := routes.cut(missing, ranks):
-        return cut
-    scattered = [
-        x for x in missing.operands if x.is_data and x.is_telling and x not in ranks.scales
-    ]
+    scattered = ranks.scattered(missing)
     holders = routes.holders(scattered[-1], ranks) if scattered else []
     nodes = ranks.counterparts(missing, holders[0].order if holders else -1)
-    lost = reach([result], lambda x: not ranks.matches[x])
+    before, lost = reach(nodes, ranks.is_off), reach([result], lambda x: not ranks.matches[x])
+    # These go by what a value is. The rest can only go by where it stands.
+    if found := (
+        routes.cut(missing, ranks)
+        or sums.stray(before, ranks)
+        or blocks.local(before, ranks)
+        or routes.halo(lost, ranks)
+        or stages.misfeeder(missing, ranks)
+        or (None if missing.shape else stages.gate(nodes, ranks))
+    ):
+        return found
     if BRANCH in nodes[0].primitives:
         # Other ranks take a branch that one device never does.
         others = [x for x in lost if BRANCH in x.primitives and not ranks.twins[x.site]]
         nodes = [x for x in others if x.is_data][-1:] or nodes
-    is_derived = missing.site.backward and not any(sums.origin(x, ranks) for x in nodes[0].operands)
-    sends = [x for x in lost if x.primitives & SENDS and x.order <= nodes[-1].order]
-    if is_derived and sends:
-        # The user did not write the arithmetic of a derivative, but what it is sent by.
-        return max(sends, key=lambda x: x.site.backward)
-    if found := routes.halo(nodes, ranks) or routes.destroyer(holders, nodes):
+    if found := routes.destroyer(holders, nodes):
         return found
     # Nothing can be followed through a mask, or an operand that a right ring lacks too.
     lacks = any(x not in ranks.found and x.name != "slice" for x in scattered)
     if lacks or nodes[0].array.dtype == bool:
         return routes.deserter(nodes, ranks) or nodes[0]
-    return (holders and routes.laggard(nodes[0], ranks)) or _cause(nodes, ranks)
+    return _cause(nodes, ranks)
 
 
 def _cause(nodes: list[Node], ranks: Matching) -> Node:
     """For values whose operands the ranks all have: what misled them, or else the first."""
+    before = [x for x in reach(nodes, ranks.is_off) if not ranks.matches[x]]
+    # Where nothing is routed or regrouped, as into microbatches, a right step matches throughout.
+    if not any(x.is_index or x.primitives & SENDS or x.name == "reshape" for x in before):
+        nodes = before[:1] or nodes
     if origin := sums.misleader(first := nodes[0], ranks):
         return origin
-    sizes = reach(first.operands, lambda x: x.is_constant and not ranks.matches[x])
-    if sizes and all(ranks.matches[x] for x in first.operands if x.is_data):
-        return sizes[0]
     if first.primitives & COLLECTIVES:
         return routes.mask(first, ranks) or first
     mask = routes.mask(first, ranks) if first.name == "reduce_sum" else None

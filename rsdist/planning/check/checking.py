@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from rsdist.planning.check import meshes, messages
 from rsdist.planning.check.baseline import Baseline
 from rsdist.planning.check.blame import culprit
+from rsdist.planning.check.lines import place
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.missing import first_missing
 from rsdist.planning.check.results import CheckError, Comparison, Row, differences
@@ -152,6 +153,6 @@ def _locate(run: Run, alone: Run, wrong: list[str], axes: Sequence[Hashable]) ->
     ends.sort(key=lambda end: (end[0].is_gradient, [x.order for x in end[0].operands]))
     for end, name in ends:
         node = culprit(end, first_missing(expected.get(name, []), twins, ranks), ranks)
-        if node and (site := ranks.call(node)).filename:
+        if node and (site := place(node, ranks)).filename:
             return messages.explanation(node, site, axes, ranks), (site.filename, site.lineno)
     raise LookupError("each value of your code is like one of one device.")

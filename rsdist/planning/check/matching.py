@@ -4,12 +4,12 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rsdist.planning.check.nodes import Node
+from rsdist.planning.check.nodes import Node, reach
 from rsdist.planning.check.results import last_bits, norm
 from rsdist.planning.check.sites import Site
 from rsdist.planning.check.tracing import SENDS
@@ -37,10 +37,13 @@ class Matching:
         sizes = {axis: n for x in nodes for axis, n in zip(x.axes, x.array.shape, strict=False)}
         powers = ([n**k for k in (0, 1, -1, 2, -2)] for n in sizes.values())
         self._factors = [*dict.fromkeys(map(math.prod, itertools.product(*powers)))]
+        self.users = collections.defaultdict[Node, list[Node]](list)
         for twin in twins:
             self.twins[twin.site].append(twin)
         for node in nodes:
             self.nodes[node.site].append(node)
+            for operand in node.operands:
+                self.users[operand].append(node)
             alike = self.twins[node.site]
             if node.primitives & SENDS or not alike:
                 # On one device a collective may leave no operation.
@@ -74,13 +77,23 @@ class Matching:
         own = (call for call in node.site.callers if call not in right)
         return next(own, node.site) if right and node.site.callers in wrong else node.site
 
-    def later(self, start: Iterable[Node], holds: Callable[[Node], bool]) -> list[Node]:
+    def later(self, start: Sequence[Node], holds: Callable[[Node], bool]) -> list[Node]:
         """These nodes, what uses them and so on, as long as each `holds`."""
-        found = dict.fromkeys(start)
-        for node in self.matches:
-            if any(x in found for x in node.operands) and holds(node):
-                found[node] = None
-        return [*found]
+        return reach(start, lambda x: x in start or holds(x), self.users.__getitem__)
+
+    def scattered(self, twin: Twin) -> list[Twin]:
+        """Its operands that no node makes up."""
+        return [x for x in twin.operands if x.is_data and x.is_telling and x not in self.scales]
+
+    def is_off(self, node: Node) -> bool:
+        """Whether it is anything but the whole or the blocks of one device's value."""
+        return not (match := self.matches[node]) or match.scale != 1 or "partial" in match.joins
+
+    def has_other_literals(self, node: Node) -> bool:
+        """Whether Python gives it other numbers than it gives one device, as from a local size."""
+        alike = match.twins if (match := self.matches[node]) else self.twins[node.site]
+        known = {x.literals for x in alike if x.name == node.name}
+        return bool(known) and node.literals not in known
 
     def is_partial(self, node: Node) -> bool:
         return bool((match := self.matches[node]) and "partial" in match.joins)
@@ -93,7 +106,9 @@ class Matching:
 
     def _match(self, node: Node, twins: Sequence[Twin]) -> Match | None:
         slack, pools = self._pools(*twins)
-        may_add = node.is_data and node.array.dtype != bool
+        may_add = (
+            node.array.dtype != bool if node.is_data else node.is_index and last_bits(node.array)
+        )
         ways = [
             (joins, sketch(x), pools[x.shape])
             for joins, x in _joined(numbers(node.array), len(node.axes), slack, [*pools])
@@ -140,5 +155,7 @@ def _end_to_end(blocks: np.ndarray, dim: int, lengths: set[int]) -> Iterator[np.
     parts, own = np.moveaxis(blocks, dim, 1), blocks.shape[dim]
     for overlap in sorted({max(len(parts) * own - n, 0) // (len(parts) - 1) for n in lengths}):
         heads, tails = parts[1:, :overlap], parts[:-1, own - overlap :]
-        if not overlap or (overlap < own and heads.any() and np.array_equal(heads, tails)):
+        # Zeros agree by chance, but a mask has little else.
+        is_shown = heads.any() or blocks.max() == 1
+        if not overlap or (overlap < own and is_shown and np.array_equal(heads, tails)):
             yield np.moveaxis(np.concatenate([parts[0], *parts[1:, overlap:]]), 0, dim)

@@ -15,6 +15,16 @@ _REDUCTIONS = SUMS | {"reduce_max", "reduce_min", "argmax", "argmin", "sort", "t
 _TEXTS = {
     "random": "draws random numbers, as for dropout, for each rank of {over}.\nPass in a key for "
     "each example and jax.vmap over them, or draw for the whole array and take this rank's block.",
+    "number": "gives another number on the ranks of {over} than on one device, for line {use}.\nA "
+    "split dimension's whole length is rsdist.size({name}) * the local one.",
+    "turns": "ends the loop before the last stage of {over} has its input.\nA pipeline needs "
+    "rsdist.size({name}) - 1 more turns than it has microbatches.",
+    "counted": "lets other ranks or turns of {over} count than one device does.\nCheck which rank "
+    "holds the result, and the turns in which it works on nothing.",
+    "omitted": "sums gradients over {over}, but leaves out one that is partial too.\nSum the "
+    "gradient of each value that the ranks share.",
+    "merged": "merges the ranks' own results over {over} into another value than one device has.\n"
+    "Check the op, and what weighs or picks each rank's result.",
     "cut": "keeps the gradient from crossing between the ranks of {over}.\nRemove the "
     "stop_gradient: a collective's derivative returns to each rank what it is owed.",
     "partial": "leaves a partial {kind} over {over}, and the ranks are not joined{until}.\n{fix}.",
@@ -59,8 +69,15 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     is_split = all(data) and any("split" in x.joins for x in data if x)
     forward = {y for x in ranks.nodes[node.site.forward] for y in x.primitives}
     is_stopped = "stop_gradient" in names and "reduce_max" not in names  # A softmax has one too.
+    is_defined = site.line not in (x.line for x in (node.site, *node.site.callers))
+    seeded = ranks.users[node] if node.is_data and node.is_index else []
+    unmatched = [x for x in node.operands if not ranks.matches[x]]
     cases = {
-        "random": "random_bits" in names,
+        "random": any("random_bits" in x.primitives for x in [node, *seeded]),
+        "number": is_defined and ranks.has_other_literals(node),
+        "turns": node.name == "iota" and match,
+        "counted": node.array.dtype == bool and node.is_index and not node.shape,
+        "omitted": sums.completes(node, ranks) and not ranks.is_off(node),
         "cut": node.name == "stop_gradient" or (is_stopped and not match),
         "partial": term is node,
         "scaled": match and match.scale != 1,
@@ -73,6 +90,7 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
         "moved": names & {*SENDS, "concatenate"} or (node.is_data and ranks.is_moved(node)),
         "added": term and names & _ADDS and not names & {"mul", "div", "dynamic_slice", "gather"},
         "used": term,
+        "merged": any(x.primitives & {"all_gather", "pmax"} for x in unmatched),
         "offset": node.is_index,
         "size": node.is_constant,
         "index": not node.is_data,
@@ -89,9 +107,9 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     user = sums.user(node, ranks) if term is node else None
     until = f" before line {user.site.lineno} uses it" if user else ""
     line, scale = (sums.origin(term, ranks) or term).site.lineno, match and match.scale
-    text = _TEXTS[next(case for case in cases if cases[case])].format(
-        over=quoted(axes), name=name, kind=kind, fix=fix, line=line, scale=scale, until=until
-    )
+    words = {"name": name, "kind": kind, "fix": fix, "line": line, "scale": scale, "until": until}
+    text = _TEXTS[next(case for case in cases if cases[case])]
+    text = text.format(over=quoted(axes), use=node.site.lineno, **words)
     lines = [f"{os.path.basename(site.filename or '')}:{site.lineno}    {_line(site).strip()}"]
     lines += ["in the backward pass, " * node.site.backward + text]
     # What has the node's own site is from inside the library that it calls.

@@ -13,7 +13,7 @@ _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
 
 
 def first_missing(results: Sequence[Twin], twins: list[Twin], ranks: Matching) -> Twin | None:
-    cleared, turns = _cleared(twins, ranks), collections.defaultdict(list)
+    cleared, turns = _cleared(twins, ranks, results), collections.defaultdict(list)
     doubtful = [x for x in twins if not (x in ranks.scales and x.is_telling)]
     for twin in doubtful:
         turns[twin.source].append(twin)
@@ -23,6 +23,13 @@ def first_missing(results: Sequence[Twin], twins: list[Twin], ranks: Matching) -
         if (source := waiting.pop()) not in needed:
             needed.add(source)
             waiting += [y.source for x in turns[source] for y in x.operands]
+    # A stage's sum over its own layers is another one, though all its terms are right.
+    is_piped = any(x.name == "ppermute" for x in ranks.matches)
+    for twin in (x for x in twins if is_piped and not x.shape and x not in ranks.found):
+        terms = [x for x in twin.operands if x.is_data and x not in ranks.scales]
+        is_staged = terms and len(ranks.nodes[twin.site]) > 1
+        if is_staged and all(x in ranks.found or (x in cleared and not x.shape) for x in terms):
+            cleared.add(twin)
     sites = {node.site for node, match in ranks.matches.items() if not match}
     suspects = (x for x in doubtful if x.is_telling and x.source in needed and x.site in sites)
     # JAX returns constants from a map for its backward pass, in a layout of its own.
@@ -30,42 +37,48 @@ def first_missing(results: Sequence[Twin], twins: list[Twin], ranks: Matching) -
     return next((x for x in suspects if x not in ranks.found and x not in cleared), None)
 
 
-def _cleared(twins: list[Twin], ranks: Matching) -> set[Twin]:
-    """A right step lacks many values, as ring attention does its weights, but not their results."""
-    cleared, used, doubted = set[Twin](), set[Twin](), set[Twin]()
-    # A right turn of a loop says nothing of what another turn takes from the same operand.
-    unfinished = {(x.source, y) for x in twins if x not in ranks.found for y in x.operands}
+def _cleared(twins: list[Twin], ranks: Matching, results: Sequence[Twin]) -> set[Twin]:
+    """A right step lacks many values, as ring attention does its weights, but not their results.
+
+    One use that shows a value to be right clears it. So do all uses together, if all are right.
+    """
+    cleared, shown, covered, doubted, used = set(), set(), set(), set(), set(results)
     for twin in reversed(twins):
-        is_right = twin in cleared or _vouches(twin, ranks)
-        # What only right values use is not at fault, even if they ignore a part of it.
-        if twin in used and twin not in doubted and twin not in ranks.scales:
+        is_right, is_exact = _vouches(twin, ranks), twin in ranks.scales
+        if not is_exact and (twin in shown or (twin in covered and twin not in doubted)):
             cleared.add(twin)
-        alike = [x for x in twin.operands if x.site.backward == twin.site.backward and x.is_data]
-        (used if twin in cleared or (is_right and twin in ranks.scales) else doubted).update(alike)
-        if is_right and not twin.primitives & _FORGIVES:
-            lacking = [x for x in twin.operands if x not in ranks.found or not x.is_telling]
-            lacking = [x for x in lacking if not (twin in ranks.found and _ignores(twin, x))]
-            # To have a value among others does not show that its mask keeps the others out.
-            is_loose = twin in ranks.found and twin not in ranks.scales
-            lacking = [x for x in lacking if x.is_data or x.is_varied or not is_loose]
-            lacking = [x for x in lacking if not (is_loose and (twin.source, x) in unfinished)]
-            cleared.update(x for x in lacking if x.site.backward == twin.site.backward)
-        elif is_right and twin.name == "gather":
-            cleared.update(x for x in twin.operands if x.is_index)
-        elif twin.name == "concatenate" and sum(x.is_data for x in twin.operands) > 1:
+        for x in (x for x in twin.operands if x.site.backward == twin.site.backward):
+            if (is_right if is_exact else twin in shown) and not _ignores(twin, x):
+                shown.add(x)
+            if twin in cleared or (is_right and (is_exact or not _ignores(twin, x))):
+                covered.add(x)
+            elif twin in used:
+                doubted.add(x)
+            if twin.name != "shard_map" or twin in results:
+                used.add(x)
+        if twin.name == "concatenate" and sum(x.is_data for x in twin.operands) > 1:
             # What a rank's slice lacks, its neighbour may send.
             cleared.update(x for x in twin.operands if x.name == "slice")
         elif twin.is_index and twin.is_varied:
             # Positions within a block are not at fault once the rank is added to them.
             cleared.update(x for x in twin.operands if not x.is_data and not x.is_index)
+    # What only the backward pass uses is JAX's own arithmetic.
+    for twin in twins:
+        if twin not in used and any(x in cleared and x not in ranks.found for x in twin.operands):
+            cleared.add(twin)
     return cleared
 
 
 def _ignores(twin: Twin, operand: Twin) -> bool:
     """Whether it can look right with a wrong operand: a masked one, or a small term as in Adam."""
+    if twin.name == "gather" and operand.is_index:
+        return False
+    if twin.primitives & _FORGIVES or (operand.tolerance and not twin.tolerance):
+        return True
     if twin.name in ("add", "sub"):
         return norm(operand.sketch) < 0.01 * norm(twin.sketch)
-    return twin.name == "mul" and any(x.has_zeros for x in twin.operands if x is not operand)
+    is_masked = twin.name == "mul" and any(x.has_zeros for x in twin.operands if x is not operand)
+    return is_masked or (twin.name == "select_n" and operand.is_data)
 
 
 def _vouches(twin: Twin, ranks: Matching) -> bool:

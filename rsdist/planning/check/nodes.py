@@ -21,6 +21,7 @@ class Node:
 
     All turns of a value have the same `source`. It `is_data` if an argument reaches it,
     `is_index` if it is arithmetic on the rank, and `is_constant` if it is any other scalar.
+    Its `literals` are the numbers that Python gives it.
     """
 
     order: int
@@ -31,6 +32,7 @@ class Node:
     arrays: list[np.ndarray]
     operands: list["Node"]
     primitives: set[str]
+    literals: tuple[str, ...]
 
     def __post_init__(self) -> None:
         self.array, self.shape = self.arrays[0], self.arrays[0].shape[len(self.axes) :]
@@ -57,19 +59,22 @@ def unroll(watched: dict[int, Value], runs: Sequence[Any], results: dict[str, Va
     nodes, latest = list[Node](), dict[int, Node]()
     sources = functools.cache(lambda value, fresh: _sources(value.inputs, runs[0], fresh))
     for time, value, arrays, is_shared in sorted(turns, key=lambda turn: turn[0]):
-        orders, names = sources(value, tuple(loop for loop, number in time if not number))
+        orders, names, literals = sources(value, tuple(loop for loop, number in time if not number))
         operands = [latest[order] for order in orders if order in latest]
         axes, names = [x[0] for x in value.path if type(x) is list], {value.name, *names}
         names |= set() if is_shared else {BRANCH}
         origin = value.order, value.site, value.name
-        nodes.append(Node(len(nodes), *origin, axes, arrays, operands, names))
+        nodes.append(Node(len(nodes), *origin, axes, arrays, operands, names, literals))
         latest[value.order] = nodes[-1]
     ends = {name: _sources([value], runs[0], ())[0] for name, value in results.items()}
     return nodes, {name: [latest[x] for x in ends[name] if x in latest] for name in ends}
 
 
-def _sources(values: list[Value], records: Any, fresh: Sequence[int]) -> tuple[list[int], set[str]]:
-    """The nearest recorded values, and the primitives on the way, in the first turn of `fresh`."""
+def _sources(values: list[Value], records: Any, fresh: Sequence[int]) -> Any:
+    """The nearest recorded values, and the primitives and literals on the way.
+
+    The loops that are `fresh` are in their first turn.
+    """
     seen, waiting = set(), list(values)
     while waiting:
         if (value := waiting.pop()) not in seen:
@@ -77,14 +82,19 @@ def _sources(values: list[Value], records: Any, fresh: Sequence[int]) -> tuple[l
             if value.order not in records:
                 waiting += value.inputs[:1] if value.loop in fresh else value.inputs
     orders = sorted(x.order for x in seen if x.order in records)
-    return orders, {x.name for x in seen if x.order not in records}
+    literals = tuple(sorted(str(x.array) for x in seen if not (x.name or x.inputs)))
+    return orders, {x.name for x in seen if x.order not in records}, literals
 
 
-def reach(start: Iterable[Any], holds: Callable[[Any], bool]) -> list[Any]:
+def reach(
+    start: Iterable[Any],
+    holds: Callable[[Any], bool],
+    step: Callable[[Any], list[Any]] = lambda x: x.operands,
+) -> list[Any]:
     """These values, their operands and so on, as long as each `holds`. The earliest come first."""
     found, waiting = set(), list(start)
     while waiting:
         if (value := waiting.pop()) not in found and holds(value):
             found.add(value)
-            waiting += value.operands
+            waiting += step(value)
     return sorted(found, key=lambda x: x.order)

@@ -1,6 +1,5 @@
 """Finds what keeps the right numbers from meeting, in a ring, a pipeline, a halo or a gather."""
 
-import collections
 import itertools
 from collections.abc import Iterator
 
@@ -10,8 +9,6 @@ from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node, reach
 from rsdist.planning.check.tracing import COLLECTIVES, SENDS
 from rsdist.planning.check.twins import Heap, Twin
-
-_ARITHMETIC = {"add", "add_any", "sub", "mul", "div", "max", "min", "dot_general"}
 
 
 def holders(twin: Twin, ranks: Matching) -> list[Node]:
@@ -29,17 +26,6 @@ def destroyer(holding: list[Node], nodes: list[Node]) -> Node | None:
     return None if has_arrived else next((x for x in takers if x not in holding), None)
 
 
-def laggard(node: Node, ranks: Matching) -> Node | None:
-    """An operand that is the same on all ranks in each turn, while another one travels."""
-    turns = collections.Counter(x.source for x in ranks.matches)
-
-    def lags(x: Node) -> bool:
-        joins = {*match.joins} if (match := ranks.matches[x]) else set()
-        return x.is_data and turns[x.source] > 1 and joins == {"whole"}
-
-    return next(iter(reach(node.operands, lags)), None)
-
-
 def deserter(nodes: list[Node], ranks: Matching) -> Node | None:
     """The send that changes one factor of a product in each turn, and leaves the other behind."""
     fixed = [x for x in nodes[0].operands if all(x in y.operands for y in nodes)]
@@ -55,13 +41,10 @@ def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
     """The likeliest of what places their operands: an offset, a write, a send, a choice by rank."""
 
     def may_be_misplaced(x: Node) -> bool:
-        # Operands that have met rightly were in the right places, unless one was broadcast.
-        full = (y for y in x.operands if y.shape == x.shape or x.name == "dot_general")
-        is_joint = x.name in _ARITHMETIC and sum(y.is_data for y in full) > 1
+        # What a mask has let through was in its right place.
         masks = (y for y in x.operands if y.array.dtype == bool and y.shape)
         is_masked = x.is_data and x.name == "select_n" and any(masks)
-        has_met = (is_joint or is_masked) and ranks.twins[x.site]
-        return x in nodes or not (ranks.matches[x] or has_met or "axis_index" in x.primitives)
+        return x in nodes or not (ranks.matches[x] or (is_masked and ranks.twins[x.site]))
 
     near = reach(nodes, may_be_misplaced)
     ranked = [x for x in near if any("axis_index" in y.primitives for y in x.operands)]
@@ -74,14 +57,13 @@ def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
         sends = [x for x in later if len(x.shape) < len(sends[0].shape)] + sends
     # Where the numbers first left their places, unless a sum follows, which does not mind that.
     firsts = [x for x in near if all(ranks.matches[y] for y in x.operands if y.is_data)]
-    firsts = [x for x in firsts if x.is_data or len(set(x.array.flat[:64])) > 1]
     firsts = [] if "reduce_sum" in nodes[0].primitives else firsts
     return next(iter(offsets + writes + sends + ranked + firsts), None)
 
 
-def halo(nodes: list[Node], ranks: Matching) -> Node | None:
+def halo(lost: list[Node], ranks: Matching) -> Node | None:
     """What puts something other than its neighbour's edge beside a rank's block."""
-    for node in reach(nodes, lambda x: not ranks.matches[x]):
+    for node in lost:
         for side, order in _wrong_sides(node, ranks) if node.name == "concatenate" else ():
             for piece in (x for x in node.operands[::order] if np.array_equal(x.array, side)):
                 return misplacer([piece], ranks) or piece
@@ -121,7 +103,7 @@ def cut(missing: Twin, ranks: Matching) -> Node | None:
         near = [x for x in forward if x.site.line == stop.site.line or stop in x.operands]
         if any("reduce_max" in x.primitives for x in near):
             continue  # A maximum that only keeps exponentials in range needs no gradient.
-        start = (y for x in near for y in (x, *x.operands) if x.site.line == stop.site.line)
+        start = [y for x in near for y in (x, *x.operands) if x.site.line == stop.site.line]
         part = {*ranks.later(start, between.__contains__)}
         part.update([x for x in forward if part.intersection(x.operands)])
         part.update(reach([stop], lambda x: not ranks.matches[x]))

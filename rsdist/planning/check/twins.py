@@ -21,6 +21,7 @@ class Twin:
     def __init__(self, node: Node, operands: list["Twin"]) -> None:
         self.order, self.site, self.primitives = node.order, node.site, node.primitives
         self.name, self.operands, self.shape = node.name, operands, node.shape
+        self.literals = node.literals
         self.source, self.is_data, self.is_index = node.source, node.is_data, node.is_index
         own, *shaken = (numbers(x[(0,) * len(node.axes)]) for x in node.arrays)
         noise = [norm(x - own) / (norm(own) or 1) for x in shaken]

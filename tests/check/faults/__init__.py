@@ -8,9 +8,11 @@ from tests.check.faults import (
     reported,
     routes,
     sampling,
+    schedules,
     solvers,
+    varied,
     waves,
 )
 
 _LISTS = basic, reported, routes, recurrence, sampling, policy, solvers, waves, mixtures
-FAULTS = [fault for each in _LISTS for fault in each.FAULTS]
+FAULTS = [fault for each in (*_LISTS, varied, schedules) for fault in each.FAULTS]

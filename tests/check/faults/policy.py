@@ -111,7 +111,7 @@ FAULTS = [
     ),
     Fault.on_one_line("time step from the calmest rank", "particle_mesh", 'op="max"', 'op="min"'),
     Fault(
-        "mean of means over unequal counts",
+        "ranks of unequal counts weighted alike",
         "data_parallel",
         {
             '    total = lax.psum((losses * batch["mask"]).sum(), "data")\n'

@@ -92,6 +92,8 @@ FAULTS = [
     line("earlier blocks not rescaled", "ring_attention", "output * rescale", "output"),
     line("depth offset in stages instead of layers", "pipeline", "stage * count", "stage"),
     line("bubble cut from the wrong end", "pipeline", "outputs[last:]", "outputs[: len(inputs)]"),
-    line("halo over the other axis", "stencil", '(padded, "y", axis=1', '(padded, "x", axis=1'),
+    line(
+        "second halo over the first axis", "stencil", '(padded, "y", axis=1', '(padded, "x", axis=1'
+    ),
     line("maximum left to the default op", "stencil", 'u.max(), AXES, op="max"', "u.max(), AXES"),
 ]

@@ -1,5 +1,4 @@
-"""Forty faults in four new models, model-written without a look at the checker, and marked before
-any was scored."""
+"""Faults in a recommender, swapped views, a Kalman filter and a decoder."""
 
 from tests.check.planting import Fault
 
