@@ -14,6 +14,7 @@ _SPREADS = {"pvary", "broadcast_in_dim", "convert_element_type", "mul"}
 
 
 def local(before: list[Node], ranks: Matching) -> Node | None:
+    """The first of these values that does so, or what then merges the ranks' results."""
     for node in (x for x in before if not ranks.matches[x]):
         data = [x for x in node.operands if x.is_data]
         # In a pipeline, right random numbers come in other turns.

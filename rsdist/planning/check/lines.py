@@ -18,17 +18,13 @@ def place(node: Node, ranks: Matching) -> Site:
     is_count = node.name == "iota" and ranks.matches[node]
     if is_number or is_count or (node.name == "ppermute" and is_passed):
         return _definition(node.site, ranks) or ranks.call(node)
-    for given in (x for x in node.operands if ranks.is_partial(x) and x.is_gradient):
-        if not (
-            node.site.backward or given.site.line == node.site.line or "psum" in node.primitives
-        ):
-            # A helper cannot know that its gradients are yet to be summed.
-            shared = [
-                *given.site.callers,
-                *(x.site for x in ranks.matches if x.name == "shard_map"),
-            ]
-            lines = {(None, None), *(x.line for x in shared)}
-            return [node.site, *(x for x in node.site.callers if x.line not in lines)][-1]
+    given = [x for x in node.operands if ranks.is_partial(x) and x.is_gradient]
+    given = [x for x in given if x.site.line != node.site.line]
+    if given and not node.site.backward and "psum" not in node.primitives:
+        # A helper cannot know that its gradients are yet to be summed.
+        maps = (x.site for x in ranks.matches if x.name == "shard_map")
+        shared = {x.line for x in (Site(), *maps, *given[0].site.callers)}
+        return [node.site, *(x for x in node.site.callers if x.line not in shared)][-1]
     return ranks.call(node)
 
 

@@ -37,10 +37,8 @@ def gate(nodes: list[Node], ranks: Matching) -> Node | None:
     """What decides which stages and turns count, in a sum of terms that are all right."""
     if any(x.name == "ppermute" for x in reach(nodes, ranks.is_off)):
         terms = reach(nodes, lambda x: x in nodes or not (x.shape or "psum" in x.primitives))
-        masks = (
-            y for x in reversed(terms) if x.name == "select_n" and x.is_data for y in x.operands
-        )
-        for mask in masks:
+        choices = (x for x in reversed(terms) if x.name == "select_n" and x.is_data)
+        for mask in (y for x in choices for y in x.operands):
             if mask.array.dtype == bool and mask.is_index and not mask.is_data:
                 return _chooser(mask, ranks)
     return None
