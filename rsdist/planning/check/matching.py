@@ -23,6 +23,9 @@ class Match(NamedTuple):
     scale: float
     twins: Sequence[Twin]
 
+    def is_partial(self) -> bool:
+        return "partial" in self.joins
+
 
 class Matching:
     """A twin is `found` if a node matches it, by its `scales`, or if its site holds its numbers.
@@ -87,7 +90,7 @@ class Matching:
 
     def is_off(self, node: Node) -> bool:
         """Whether it is anything but the whole or the blocks of one device's value."""
-        return not (match := self.matches[node]) or match.scale != 1 or "partial" in match.joins
+        return not (match := self.matches[node]) or match.scale != 1 or match.is_partial()
 
     def has_other_literals(self, node: Node) -> bool:
         """Whether Python gives it other numbers than it gives one device, as from a local size."""
@@ -96,7 +99,7 @@ class Matching:
         return bool(known) and node.literals not in known
 
     def is_partial(self, node: Node) -> bool:
-        return bool((match := self.matches[node]) and "partial" in match.joins)
+        return bool((match := self.matches[node]) and match.is_partial())
 
     def is_moved(self, node: Node) -> bool:
         """Whether its site has one device's numbers, but not in their places."""
@@ -155,7 +158,7 @@ def _end_to_end(blocks: np.ndarray, dim: int, lengths: set[int]) -> Iterator[np.
     parts, own = np.moveaxis(blocks, dim, 1), blocks.shape[dim]
     for overlap in sorted({max(len(parts) * own - n, 0) // (len(parts) - 1) for n in lengths}):
         heads, tails = parts[1:, :overlap], parts[:-1, own - overlap :]
+        agree = 0 < overlap < own and np.array_equal(heads, tails)
         # Zeros agree by chance, but a mask has little else.
-        is_shown = heads.any() or blocks.max() == 1
-        if not overlap or (overlap < own and is_shown and np.array_equal(heads, tails)):
+        if not overlap or (agree and (heads.any() or blocks.max() == 1)):
             yield np.moveaxis(np.concatenate([parts[0], *parts[1:, overlap:]]), 0, dim)

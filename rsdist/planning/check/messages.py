@@ -8,7 +8,7 @@ from rsdist.planning.check import sums
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node
 from rsdist.planning.check.sites import Site
-from rsdist.planning.check.tracing import COLLECTIVES, SENDS, SUMS
+from rsdist.planning.check.tracing import COLLECTIVES, READS, SENDS, SUMS
 
 _ADDS = {"add", "sub", "add_any"}
 _REDUCTIONS = SUMS | {"reduce_max", "reduce_min", "argmax", "argmin", "sort", "top_k"}
@@ -88,7 +88,7 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
         "derived": node.name == "psum" and "pvary" in forward and not forward & COLLECTIVES,
         "joined": "psum" in names and not term,
         "moved": names & {*SENDS, "concatenate"} or (node.is_data and ranks.is_moved(node)),
-        "added": term and names & _ADDS and not names & {"mul", "div", "dynamic_slice", "gather"},
+        "added": term and names & _ADDS and not names & {"mul", "div", *READS},
         "used": term,
         "merged": any(x.primitives & {"all_gather", "pmax"} for x in unmatched),
         "offset": node.is_index,

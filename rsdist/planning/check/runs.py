@@ -59,9 +59,9 @@ class Run:
             refuse_large(f"one {eqn.primitive} of the step", [var.aval for var in eqn.outvars])
         self.results = self(self.arrays)
 
-    def __call__(self, arrays: Sequence[Any], *seed: np.uint32) -> Results:
+    def __call__(self, arrays: Sequence[Any], seed: np.uint32 | None = None) -> Results:
         with self._placed(arrays) as placed:
-            results = self._shaken(*seed, *placed)[0] if seed else self._step(*placed)
+            results = self._step(*placed) if seed is None else self._shaken(seed, *placed)[0]
             self.is_parallel |= any(len(x.devices()) > 1 for x in results if hasattr(x, "devices"))
             return {name: _copies(x) for name, x in zip(self.names, results, strict=True)}
 

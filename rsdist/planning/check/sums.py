@@ -19,7 +19,7 @@ def misleader(node: Node, ranks: Matching) -> Node | None:
     if not partials:
         return next(iter(origins.values()), None)
     # The value is not at fault if another line sums it, or if this line has a helper compute it.
-    terms = _chain(next(filter(ranks.is_partial, origins)), ranks, _is_partial)
+    terms = _chain(next(filter(ranks.is_partial, origins)), ranks, Match.is_partial)
     is_joined = any(completes(y, ranks) for x in terms for y in ranks.users[x])
     is_shared = len({x.site.callers for x in ranks.nodes[partials[0].site]}) > 1
     is_helper = is_shared and node.site.line in (x.line for x in partials[0].site.callers)
@@ -38,7 +38,7 @@ def misleader(node: Node, ranks: Matching) -> Node | None:
 
 def origin(node: Node, ranks: Matching) -> Node | None:
     """Where a value that matches became partial or scaled."""
-    if chain := _chain(node, ranks, _is_partial):
+    if chain := _chain(node, ranks, Match.is_partial):
         # A collective on its way has left out an axis.
         near = chain if chain[-1].site.backward else chain[-2:]
         sums = [x for x in near if _is_written_sum(x) and _needs_axis(x, ranks)]
@@ -87,10 +87,6 @@ def user(partial: Node, ranks: Matching) -> Node | None:
     lost = (x for x in later if not (ranks.matches[x] or x.site.backward or x.name == "shard_map"))
     file, line = partial.site.line
     return next((x for x in lost if x.site.filename == file and x.site.lineno != line), None)
-
-
-def _is_partial(match: Match) -> bool:
-    return "partial" in match.joins
 
 
 def _is_written_sum(node: Node) -> bool:
