@@ -1,6 +1,6 @@
 """Tells which line of the ranks is why they lack a value of one device."""
 
-from rsdist.planning.check import blocks, routes, stages, sums
+from rsdist.planning.check import blocks, rings, routes, stages, sums
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import BRANCH, Node, reach
 from rsdist.planning.check.tracing import COLLECTIVES, SENDS
@@ -26,6 +26,7 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
     if found := (
         routes.cut(missing, ranks)
         or sums.stray(before, ranks)
+        or rings.fault(missing, nodes, lost, ranks)
         or blocks.local(before, ranks)
         or routes.halo(lost, ranks)
         or stages.misfeeder(missing, ranks)
@@ -41,7 +42,11 @@ def culprit(result: Node, missing: Twin | None, ranks: Matching) -> Node | None:
     # Nothing can be followed through a mask, or an operand that a right ring lacks too.
     lacks = any(x not in ranks.found and x.name != "slice" for x in scattered)
     if lacks or nodes[0].array.dtype == bool:
-        return routes.deserter(nodes, ranks) or nodes[0]
+        return rings.deserter(nodes, ranks) or nodes[0]
+    # After a pipeline's loop, all that was sent has arrived.
+    is_after = len(ranks.nodes[missing.site]) == len(ranks.twins[missing.site])
+    if scattered and ranks.is_staged and is_after:
+        return sums.misleader(nodes[0], ranks) or nodes[0]
     return _cause(nodes, ranks)
 
 

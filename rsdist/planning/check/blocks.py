@@ -3,12 +3,14 @@
 import functools
 import operator
 
+from rsdist.planning.check import routes
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node, reach
 from rsdist.planning.check.results import last_bits
 from rsdist.planning.check.tracing import COLLECTIVES
 
 _CHOICES = {"reduce_max", "reduce_min", "argmax", "argmin", "top_k", "cumsum", "sort"}
+_CHOICES |= {"scatter-max", "scatter-min"}
 _JOINS = COLLECTIVES | {"pmax", "pmin"}
 _SPREADS = {"pvary", "broadcast_in_dim", "convert_element_type", "mul"}
 
@@ -24,7 +26,11 @@ def local(before: list[Node], ranks: Matching) -> Node | None:
             return next((x for x in keys if x.is_index and x.is_data), node)
         if node.name == "iota" and (found := _unplaced(node, before, ranks)):
             return found
-        if node.name == "reshape" and _is_interleaved(node, ranks):
+        # Positions that are whole need no rank, so it is that of another axis.
+        is_whole = node.shape and any(x.shape == node.shape for x in ranks.twins[node.site])
+        if node.name == "add" and node.is_index and is_whole and not is_staged:
+            return routes.misplacer([node], ranks)
+        if node.name == "reshape" and is_whole and _is_interleaved(node, ranks):
             return node
         is_choice = node.primitives & _CHOICES and not node.site.backward
         if is_choice and data and not any(map(ranks.is_off, data)):
@@ -42,6 +48,7 @@ def _unplaced(node: Node, before: list[Node], ranks: Matching) -> Node | None:
         return bool(is_other or (x.is_index and not x.shape))
 
     right = [x for x in users if x.name in ("add", "sub") and any(map(places, x.operands))]
+    right += [x for x in users if x.array.dtype == bool and {*x.operands} <= {*own}]
     wrong = [x for x in before if x in users and x not in right and x.shape]
     is_block = any(x.shape != node.shape for x in ranks.twins[node.site])
     if is_block and wrong and len({x.source for x in wrong}) == len(wrong):
@@ -50,10 +57,9 @@ def _unplaced(node: Node, before: list[Node], ranks: Matching) -> Node | None:
 
 
 def _is_interleaved(node: Node, ranks: Matching) -> bool:
-    """Whether it has the shape of one device's value, from right blocks that were gathered."""
+    """Whether it only rearranges right blocks that were gathered."""
     moves = reach([node], ranks.is_off)
-    is_whole = any(x.shape == node.shape for x in ranks.twins[node.site])
-    is_gathered = is_whole and moves[0].name.startswith("all_gather")
+    is_gathered = moves[0].name.startswith("all_gather")
     return is_gathered and all(x.name in ("reshape", "transpose") for x in moves[1:])
 
 

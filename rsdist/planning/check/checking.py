@@ -16,7 +16,7 @@ from rsdist.planning.check.lines import place
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.missing import first_missing
 from rsdist.planning.check.results import CheckError, Comparison, Row, differences
-from rsdist.planning.check.runs import Run, is_array, refuse_large
+from rsdist.planning.check.runs import Run, is_array, quick_jit, refuse_large
 from rsdist.planning.check.twins import summarise
 
 _BUILD = (
@@ -124,7 +124,7 @@ def _compare(run: Run, baseline: Baseline) -> list[Row]:
 def _error(run: Run, baseline: Baseline, rows: list[Row]) -> CheckError:
     for mesh in meshes.smaller(run.mesh):
         try:
-            found = _compare(fewer := Run(run.build, mesh, run.args), baseline)
+            found = _compare(fewer := Run(run.build, mesh, run.args, quick_jit), baseline)
         except Exception:  # A step need not run on every mesh.
             continue
         if any(row.differs for row in found):

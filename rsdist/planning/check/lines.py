@@ -5,6 +5,7 @@ import linecache
 from collections.abc import Iterator
 from typing import Any
 
+from rsdist.planning.check import rings
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node
 from rsdist.planning.check.results import last_bits
@@ -13,6 +14,8 @@ from rsdist.planning.check.sites import Site
 
 def place(node: Node, ranks: Matching) -> Site:
     """Its site; or where Python computes its number, pairs or turns; or the call of its helper."""
+    if rings.stops_early(node, ranks):
+        return _loop(node.site) or node.site
     is_number = ranks.has_other_literals(node) and (last_bits(node.array) or node.is_constant)
     is_passed = all(x.site.line != node.site.line and not ranks.matches[x] for x in node.operands)
     is_count = node.name == "iota" and ranks.matches[node]
@@ -33,8 +36,7 @@ def _definition(site: Site, ranks: Matching) -> Site | None:
     file, line = site.filename or "", site.lineno or 0
     traced = {y.line for x in ranks.matches for y in (x.site, *x.site.callers)}
     wrong = {x.site.line for x in ranks.matches if ranks.is_off(x) and ranks.has_other_literals(x)}
-    tree = ast.parse("".join(linecache.getlines(file)))
-    around = (x for x in ast.walk(tree) if type(x) is ast.FunctionDef and line in _lines(x))
+    around = (x for x in ast.walk(_tree(file)) if type(x) is ast.FunctionDef and line in _lines(x))
     parts = [*ast.walk(next(around, ast.Pass()))]
     here = (x for x in parts if isinstance(x, ast.expr) and x.lineno == line)
     names = {y for x in here if (x.col_offset, x.end_col_offset) == site.columns for y in _names(x)}
@@ -48,6 +50,20 @@ def _definition(site: Site, ranks: Matching) -> Site | None:
             if (file, min(x for x in uses if x > end)) in {site.line, *wrong}:
                 return Site(file, given.lineno)
     return None
+
+
+def _loop(site: Site) -> Site | None:
+    """The nearest loop around it, in Python or in JAX."""
+    for file, line in (x.line for x in (site, *site.callers) if x.filename):
+        parts = (x for x in ast.walk(_tree(file)) if isinstance(x, ast.For | ast.Call))
+        for loop in reversed([x for x in parts if line in _lines(x)]):
+            if isinstance(loop, ast.For) or ast.unparse(loop.func).endswith(("scan", "_loop")):
+                return Site(file, loop.lineno)
+    return None
+
+
+def _tree(filename: str | None) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(filename or "")))
 
 
 def _names(expression: ast.expr, is_outermost: bool = True) -> Iterator[str]:

@@ -54,13 +54,18 @@ class Matching:
                 alike = alike + [twin for match in given for twin in match.twins]
             self.matches[node] = self._match(node, alike)
         self.scales = {x: y.scale for y in reversed(self.matches.values()) if y for x in y.twins}
-        self.found = set(self.scales)
+        self.found, self.is_staged = set(self.scales), False
+        is_sent = any(x.name == "ppermute" for x in nodes)
         for site, own in self.nodes.items():
             if rest := [x for x in self.twins[site] if x not in self.scales]:
                 takes_turns = len(own) > len(self.twins[site])
                 heap = Heap(x for x in own if takes_turns or not self.matches[x])
                 scales = self._factors if site.backward else [1]
-                self.found.update(x for x in rest if any(x.is_in(heap, y) for y in scales))
+                # In a pipeline each value is whole on some rank, so nothing less counts.
+                whole = [x for x in rest if x.is_data and x.is_varied and x.is_block(heap)]
+                self.is_staged |= is_sent and any(x.name == "dot_general" for x in whole)
+                holds = Twin.is_block if whole and self.is_staged else Twin.is_in
+                self.found.update(x for x in rest if any(holds(x, heap, y) for y in scales))
 
     def counterparts(self, twin: Twin, start: int) -> list[Node]:
         """The nodes after `start` that should have made it up: several, if a ring takes turns."""

@@ -4,7 +4,7 @@ import linecache
 import os
 from collections.abc import Hashable, Sequence
 
-from rsdist.planning.check import sums
+from rsdist.planning.check import rings, sums
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node
 from rsdist.planning.check.sites import Site
@@ -19,6 +19,10 @@ _TEXTS = {
     "split dimension's whole length is rsdist.size({name}) * the local one.",
     "turns": "ends the loop before the last stage of {over} has its input.\nA pipeline needs "
     "rsdist.size({name}) - 1 more turns than it has microbatches.",
+    "hops": "ends the ring before each block of {over} has been on each rank.\nA ring needs "
+    "rsdist.size({name}) - 1 sends, and uses what the last one brings.",
+    "keyed": "makes another key on a stage of {over} than one device does.\nFold in the numbers of "
+    "the microbatch and the layer, not the tick or the rank.",
     "counted": "lets other ranks or turns of {over} count than one device does.\nCheck which rank "
     "holds the result, and the turns in which it works on nothing.",
     "omitted": "sums gradients over {over}, but leaves out one that is partial too.\nSum the "
@@ -70,9 +74,12 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     forward = {y for x in ranks.nodes[node.site.forward] for y in x.primitives}
     is_stopped = "stop_gradient" in names and "reduce_max" not in names  # A softmax has one too.
     is_defined = site.line not in (x.line for x in (node.site, *node.site.callers))
-    seeded = ranks.users[node] if node.is_data and node.is_index else []
+    keys = ranks.later([node], lambda x: x.name.startswith("random_"))
+    seeded = keys if node.is_data and node.is_index else []
     unmatched = [x for x in node.operands if not ranks.matches[x]]
     cases = {
+        "hops": rings.stops_early(node, ranks),
+        "keyed": node.name == "random_fold_in" and ranks.is_staged,
         "random": any("random_bits" in x.primitives for x in [node, *seeded]),
         "number": is_defined and ranks.has_other_literals(node),
         "turns": node.name == "iota" and match,

@@ -34,7 +34,18 @@ def first_missing(results: Sequence[Twin], twins: list[Twin], ranks: Matching) -
     suspects = (x for x in doubtful if x.is_telling and x.source in needed and x.site in sites)
     # JAX returns constants from a map for its backward pass, in a layout of its own.
     suspects = (x for x in suspects if x.is_data or x.name != "shard_map")
-    return next((x for x in suspects if x not in ranks.found and x not in cleared), None)
+    suspects = (x for x in suspects if x not in ranks.found and x not in cleared)
+    lacking = [x for x in suspects if not _is_spread(x, ranks)]
+    # A right loss vouches for the forward pass.
+    losses = (x for x in twins if x.name == "shard_map" and x.is_data and not x.shape)
+    is_right = any(ranks.scales.get(x) == 1 and not x.site.backward for x in losses)
+    return next(iter([x for x in lacking if is_right and x.site.backward] + lacking), None)
+
+
+def _is_spread(twin: Twin, ranks: Matching) -> bool:
+    """Whether it only repeats right positions, which changes how often each occurs."""
+    is_repeat = twin.name in ("pvary", "broadcast_in_dim") and not twin.is_data
+    return is_repeat and all(x in ranks.found for x in twin.operands)
 
 
 def _cleared(twins: list[Twin], ranks: Matching, results: Sequence[Twin]) -> set[Twin]:

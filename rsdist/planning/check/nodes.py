@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -46,18 +47,19 @@ class Node:
 def unroll(watched: dict[int, Value], runs: Sequence[Any], results: dict[str, Value]) -> Any:
     """All nodes, and those of each result. An operand is its value's latest turn so far."""
     turns = []
-    for order, (array, live) in runs[0].items():
-        path = watched[order].path
+    for stacked, (array, live) in runs[0].items():
+        path = watched[stacked[0]].path
         loops = {x: size for x, size in zip(path, array.shape, strict=False) if type(x) is int}
-        for numbers in np.ndindex(*loops.values()):
+        rows = enumerate(stacked)
+        for numbers, (row, order) in itertools.product(np.ndindex(*loops.values()), rows):
             time = [*zip(map(abs, loops), numbers, strict=True), (order, 0)]
             slots = {x: n if x > 0 else ~n for x, n in zip(loops, numbers, strict=True)}
-            index = (*(slots[x] if type(x) is int else slice(None) for x in path), ...)
+            index = (*(slots[x] if type(x) is int else slice(None) for x in path),)
             if live is None or live[index].any():
-                arrays = [run[order][0][index] for run in runs]
+                arrays = [run[stacked][0][*index, row, ...] for run in runs]
                 turns.append((time, watched[order], arrays, live is None or live[index].all()))
     nodes, latest = list[Node](), dict[int, Node]()
-    sources = functools.cache(lambda value, fresh: _sources(value.inputs, runs[0], fresh))
+    sources = functools.cache(lambda value, fresh: _sources(value.inputs, watched, fresh))
     for time, value, arrays, is_shared in sorted(turns, key=lambda turn: turn[0]):
         orders, names, literals = sources(value, tuple(loop for loop, number in time if not number))
         operands = [latest[order] for order in orders if order in latest]
@@ -66,7 +68,7 @@ def unroll(watched: dict[int, Value], runs: Sequence[Any], results: dict[str, Va
         origin = value.order, value.site, value.name
         nodes.append(Node(len(nodes), *origin, axes, arrays, operands, names, literals))
         latest[value.order] = nodes[-1]
-    ends = {name: _sources([value], runs[0], ())[0] for name, value in results.items()}
+    ends = {name: _sources([value], watched, ())[0] for name, value in results.items()}
     return nodes, {name: [latest[x] for x in ends[name] if x in latest] for name in ends}
 
 

@@ -26,17 +26,6 @@ def destroyer(holding: list[Node], nodes: list[Node]) -> Node | None:
     return None if has_arrived else next((x for x in takers if x not in holding), None)
 
 
-def deserter(nodes: list[Node], ranks: Matching) -> Node | None:
-    """The send that changes one factor of a product in each turn, and leaves the other behind."""
-    fixed = [x for x in nodes[0].operands if all(x in y.operands for y in nodes)]
-    joins = [y for x in fixed if x.is_data and (match := ranks.matches[x]) for y in match.joins]
-    is_sent = any(x.primitives & SENDS for x in nodes[-1].operands)
-    if len(nodes) > 1 and nodes[0].name == "dot_general" and "split" in joins and not is_sent:
-        lost = reach(nodes, lambda x: not ranks.matches[x])
-        return next((x for x in lost if x.name == "ppermute"), None)
-    return None
-
-
 def misplacer(nodes: list[Node], ranks: Matching) -> Node | None:
     """The likeliest of what places their operands: an offset, a write, a send, a choice by rank."""
 

@@ -20,7 +20,7 @@ Results: TypeAlias = dict[str, list[np.ndarray]]
 # Most of a check's time would go into machine code that runs a few times.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 _QUICK |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_quick_jit = functools.partial(jax.jit, compiler_options=_QUICK)
+quick_jit = functools.partial(jax.jit, compiler_options=_QUICK)
 
 
 def is_array(leaf: Any) -> bool:
@@ -44,17 +44,19 @@ def on_host(x: Any) -> np.ndarray:
 class Run:
     """`jaxpr` is None if the step cannot be traced. Then only its arguments can be shaken."""
 
-    def __init__(self, build: Callable[[Mesh], Any], mesh: Mesh, args: tuple[Any, ...]) -> None:
+    def __init__(
+        self, build: Callable[[Mesh], Any], mesh: Mesh, args: tuple[Any, ...], jit: Any = jax.jit
+    ) -> None:
         self.build, self.mesh, self.args, self.names = build, mesh, args, list[str]()
         self._leaves = leaves.read(args, "check: args", tied=True)
         self.arrays, self.jaxpr = [*filter(is_array, self._leaves.values)], None
         self._shardings, self.is_parallel = [_sharding(x, mesh) for x in self.arrays], False
-        self._step, self._shaken = self._flat, _quick_jit(functools.partial(self._traced, None))
+        self._step, self._shaken = self._flat, quick_jit(functools.partial(self._traced, None))
         with self._placed(self.arrays) as arrays:
             self._given = build(mesh)
             # What is wrong with the step itself is raised again when it is called.
             with contextlib.suppress(Exception):
-                self.jaxpr, self._step = (step := jax.jit(self._step)).trace(*arrays).jaxpr, step
+                self.jaxpr, self._step = (step := jit(self._step)).trace(*arrays).jaxpr, step
         for eqn in equations(self.jaxpr) if self.jaxpr else ():
             refuse_large(f"one {eqn.primitive} of the step", [var.aval for var in eqn.outvars])
         self.results = self(self.arrays)
@@ -77,7 +79,7 @@ class Run:
 
     def nodes(self, samples: int = 0) -> Any:
         watched: dict[int, Value] = {}
-        record = _quick_jit(lambda *inputs: self._traced(watched, *inputs)[1])
+        record = quick_jit(lambda *inputs: self._traced(watched, *inputs)[1])
         seeds = [np.uint32(0), *map(_seed, range(1, samples + 1))] if samples else [None]
         with self._placed(self.arrays) as arrays:
             refuse_large("its values", jax.tree.leaves(record.eval_shape(seeds[0], *arrays)))

@@ -2,30 +2,29 @@
 
 import collections
 
+from rsdist.planning.check import rings
 from rsdist.planning.check.matching import Matching
 from rsdist.planning.check.nodes import Node, reach
-from rsdist.planning.check.tracing import READS, SENDS
+from rsdist.planning.check.tracing import SENDS
 from rsdist.planning.check.twins import Twin, equals, numbers, sketch
 
 
 def misfeeder(missing: Twin, ranks: Matching) -> Node | None:
-    """Why no stage takes a right activation further: what it meets, or where it goes."""
+    """Why no stage takes a right activation further: where it goes, or what it meets."""
     turns = [x for x in ranks.nodes[missing.site] if x.name == missing.name]
-    before = reach(turns, ranks.is_off)
-    is_staged = len(turns) > 1 and any(x.primitives & SENDS for x in before)
-    if not (is_staged and turns[0].shape == missing.shape and (inputs := ranks.scattered(missing))):
+    sends = [x for x in reach(turns, ranks.is_off) if x.primitives & SENDS]
+    inputs = ranks.scattered(missing)
+    if not (turns[1:] and sends and inputs and turns[0].shape == missing.shape):
         return None
     activation = max(inputs, key=lambda x: len(reach([x], lambda y: y.is_data)))
     arrivals = ((x, y, r) for x in turns for y in x.operands for r in _holders(y, activation))
     for turn, given, rank in arrivals:
-        earlier = reach([given], ranks.is_off)
-        for other in (x for x in turn.operands if x not in earlier):
-            needed = [x for x in missing.operands if (x.site, x.shape) == (other.site, other.shape)]
-            # If the rank has what it needs in another turn, the activation is where it belongs.
-            held = [x for x in ranks.nodes[other.site] for y in needed if rank in _holders(x, y)]
-            if held and other not in held:
-                return _chooser(other, ranks)
-        return next((x for x in reversed(earlier) if x.primitives & SENDS), None)
+        # Activations go to the next stage, and their gradients back.
+        for send in [x for x in reach([given], ranks.is_off) if x in sends][-1:]:
+            if not rings.moves(send, -1 if send.is_gradient else 1, wraps=False):
+                return send
+        first = _parting(turn, missing, rank, given)
+        return first if first is not turn else None
     # What the last turn makes has no turn left to arrive in.
     if _holders(ranks.nodes[activation.site][-1], activation):
         ticks = (x for x in reach(turns, lambda x: True) if x.name == "iota")
@@ -33,9 +32,25 @@ def misfeeder(missing: Twin, ranks: Matching) -> Node | None:
     return None
 
 
+def _parting(node: Node, twin: Twin, rank: int, right: Node) -> Node:
+    """Where the rank, in this turn, first computes something else than one device does."""
+    for x in (x for x in node.operands if not x.primitives & SENDS and x is not right):
+        needed = [y for y in twin.operands if (y.site, y.name) == (x.site, x.name)]
+        if needed and not any(rank in _holders(x, y) for y in needed):
+            if x.name == "iota" and x.shape < needed[-1].shape:
+                return x
+            # Ticks, ranks and a stage's stacks of weights are never like one device's.
+            first = _parting(x, needed[-1], rank, right)
+            if x.operands and (x.shape == needed[-1].shape or not first.is_data):
+                return first
+    return node
+
+
 def gate(nodes: list[Node], ranks: Matching) -> Node | None:
     """What decides which stages and turns count, in a sum of terms that are all right."""
-    if any(x.name == "ppermute" for x in reach(nodes, ranks.is_off)):
+    # A collective with a root makes that choice itself.
+    is_rooted = any(x.site == nodes[0].site and x.is_index and not x.is_data for x in ranks.matches)
+    if not is_rooted and any(x.name == "ppermute" for x in reach(nodes, lambda x: True)):
         terms = reach(nodes, lambda x: x in nodes or not (x.shape or "psum" in x.primitives))
         choices = (x for x in reversed(terms) if x.name == "select_n" and x.is_data)
         for mask in (y for x in choices for y in x.operands):
@@ -45,7 +60,7 @@ def gate(nodes: list[Node], ranks: Matching) -> Node | None:
 
 
 def _chooser(node: Node, ranks: Matching) -> Node:
-    """The first arithmetic on rank and turn that only this value needs, or else what picks it."""
+    """The first arithmetic on rank and turn that only this mask needs."""
     turns = collections.Counter(x.source for x in ranks.matches)
 
     def varies(x: Node) -> bool:
@@ -56,9 +71,7 @@ def _chooser(node: Node, ranks: Matching) -> Node:
     others = (x for x in ranks.matches if x.site.line not in lines and not x.site.backward)
     shared = {y.site.line for x in others for y in x.operands if y.source != node.source}
     own = [x for x in route if x.site.line not in shared and x.operands and x.name != "pvary"]
-    picks = [x for x in reversed(route) if x.primitives & READS]
-    same = [x for x in route if x.is_data and ranks.matches[x]]
-    return [*(x for x in own if x.is_index or not x.is_data), *picks, *same, node][0]
+    return next((x for x in own if x.is_index or not x.is_data), node)
 
 
 def _holders(node: Node, twin: Twin) -> list[int]:

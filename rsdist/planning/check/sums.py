@@ -27,6 +27,10 @@ def misleader(node: Node, ranks: Matching) -> Node | None:
     is_early = terms[-1].site.backward and any("psum" in x.primitives for x in after[1:])
     if (is_joined or is_helper or is_early) and node.name != "shard_map" and not node.site.backward:
         return node
+    if node.name == "sqrt" and not (node.site.backward or "psum" in partials[0].primitives):
+        return node  # A norm's squares are usually summed under its root.
+    if node.name == "shard_map" and not terms[-1].shape:
+        return terms[0]  # A rank's share of a loss is right until it is returned.
     # Of a partial total over a partial count, a later sum mends only the total.
     earlier = [x for x in partials if x.site.line != node.site.line]
     if len(partials) == 2 and len(earlier) == 1 and node.name == "div":

@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.dtypes import float0
 from jax.extend.core import Literal, jaxprs_in_params
 
+from rsdist.collectives.bits import is_key
 from rsdist.planning.check.sites import Site, equations, site_of
 
 SUMS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "reduce_sum", "cumsum", "fft"}
@@ -64,7 +66,8 @@ class Scope:
     """A jaxpr's body. With a `seed` it shakes the terms and result of sums, as another mesh would.
 
     By their order, `watched` gets the values, and `records` their arrays. Every branch runs, so
-    each array comes with whether it is `live`.
+    each array comes with whether it is `live`. Those of one type are stacked, as XLA takes
+    quadratic time in the number of results.
     """
 
     build: Any
@@ -73,13 +76,15 @@ class Scope:
     site: Site = dataclasses.field(default_factory=Site)
     path: tuple[Any, ...] = ()
     live: Any = None
-    records: dict[int, Any] = dataclasses.field(default_factory=dict)
+    records: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
+    _alike: dict[Any, dict[int, Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def run(self, jaxpr: Any, inputs: Sequence[Value], **changes: Any) -> tuple[list[Value], Any]:
         inner = dataclasses.replace(self, records={}, **changes)
         results = inner._inline(jaxpr, inputs, inner.site)
         inner._record(results, inner.site if inner.path else None)
-        return results, inner.records
+        stacks = {(*x,): (jnp.stack([*x.values()]), inner.live) for x in inner._alike.values()}
+        return results, inner.records | stacks
 
     def _inline(self, closed: Any, inputs: Sequence[Value], outer: Site) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -123,10 +128,11 @@ class Scope:
     def _record(self, values: Sequence[Value], consumer: Site | None) -> None:
         for value in values:
             if self.watched is not None and value.name and value.site != consumer:
-                kind = jax.typeof(value.array)
-                if type(kind) is jax.core.ShapedArray and kind.size and _is_number(kind.dtype):
+                kind = jax.typeof(array := value.array)
+                if type(kind) is jax.core.ShapedArray and kind.size and kind.dtype != float0:
+                    array = jax.random.key_data(array) if is_key(array) else array
                     self.watched[value.order] = value
-                    self.records[value.order] = value.array, self.live
+                    self._alike.setdefault(kind, {})[value.order] = array
 
     def _shard_map(self, eqn: Any, given: list[Value], site: Site) -> list[Value]:
         params, results = eqn.params, list[Value]()
@@ -209,7 +215,3 @@ def _arrays(values: Sequence[Value]) -> list[Any]:
 
 def _passed(values: Sequence[Value], arrays: Sequence[Any] = ()) -> list[Value]:
     return [Value(x, [value]) for x, value in zip(arrays or _arrays(values), values, strict=True)]
-
-
-def _is_number(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_

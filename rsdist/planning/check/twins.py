@@ -32,9 +32,12 @@ class Twin:
         is_plain = not self.is_varied if node.is_data else own.size == 1
         self.is_telling = self.tolerance < 0.2 and not is_plain
 
+    def is_block(self, heap: "Heap", scale: float = 1) -> bool:
+        return bool(equals(heap.sketches / scale, self.sketch, self.tolerance).any())
+
     def is_in(self, heap: "Heap", scale: float = 1) -> bool:
         """Whether it is one of the heap's blocks, or its numbers are somewhere among them."""
-        if equals(heap.sketches / scale, self.sketch, self.tolerance).any():
+        if self.is_block(heap, scale):
             return True
         # Positions and masks repeat, so it counts how often each does.
         repeats = not (self.is_varied and self.is_data)
