@@ -20,7 +20,8 @@ def place(node: Node, ranks: Matching) -> Site:
     is_passed = all(x.site.line != node.site.line and not ranks.matches[x] for x in node.operands)
     is_count = node.name == "iota" and ranks.matches[node]
     if is_number or is_count or (node.name == "ppermute" and is_passed):
-        return _definition(node.site, ranks) or ranks.call(node)
+        calls = (node.site, *node.site.callers) if node.name in ("mul", "div") else [node.site]
+        return next(filter(None, (_definition(x, ranks) for x in calls)), ranks.call(node))
     given = [x for x in node.operands if ranks.is_partial(x) and x.is_gradient]
     given = [x for x in given if x.site.line != node.site.line]
     if given and not node.site.backward and "psum" not in node.primitives:
@@ -36,6 +37,7 @@ def _definition(site: Site, ranks: Matching) -> Site | None:
     file, line = site.filename or "", site.lineno or 0
     traced = {y.line for x in ranks.matches for y in (x.site, *x.site.callers)}
     wrong = {x.site.line for x in ranks.matches if ranks.is_off(x) and ranks.has_other_literals(x)}
+    wrong |= {y.line for x in ranks.matches if x.site.line in wrong for y in x.site.callers}
     around = (x for x in ast.walk(_tree(file)) if type(x) is ast.FunctionDef and line in _lines(x))
     parts = [*ast.walk(next(around, ast.Pass()))]
     here = (x for x in parts if isinstance(x, ast.expr) and x.lineno == line)

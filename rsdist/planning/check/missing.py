@@ -82,7 +82,7 @@ def _cleared(twins: list[Twin], ranks: Matching, results: Sequence[Twin]) -> set
 
 def _ignores(twin: Twin, operand: Twin) -> bool:
     """Whether it can look right with a wrong operand: a masked one, or a small term as in Adam."""
-    if twin.name == "gather" and operand.is_index:
+    if operand.is_index and (twin.name == "gather" or (twin.name == "slice" and operand.is_data)):
         return False
     if twin.primitives & _FORGIVES or (operand.tolerance and not twin.tolerance):
         return True

@@ -22,14 +22,11 @@ def fault(missing: Twin, nodes: list[Node], lost: list[Node], ranks: Matching) -
             return send
     if not any(x in forward and not _is_send(x) for x in ranks.users[sends[0]]):
         return nodes[-1]  # Each turn's result replaces the one before.
-    moving = {x.source for x in ranks.later(sends, lambda x: not ranks.matches[x])}
+    moving = {(x.site, x.name) for x in ranks.later(sends, lambda x: True)}
     needed = {x.site for x in reach(missing.operands, lambda x: x not in ranks.found)}
-    for mask in (x for x in forward if x.is_data and x.array.dtype == bool):
-        if mask.source not in moving and mask.site in needed:
-            # If one call sends several values, the mask belongs among them.
-            firsts = [(x.site, x.site.callers) for x in sends if _is_first(x)]
-            return sends[0] if firsts.count(firsts[0]) > 1 else mask
-    return None
+    # A mask that stays at home, while the blocks that it belongs to travel.
+    masks = (x for x in forward if x.is_data and x.array.dtype == bool and x.site in needed)
+    return next((x for x in masks if (x.site, x.name) not in moving), None)
 
 
 def deserter(nodes: list[Node], ranks: Matching) -> Node | None:
@@ -44,7 +41,8 @@ def deserter(nodes: list[Node], ranks: Matching) -> Node | None:
 
 def stops_early(send: Node, ranks: Matching) -> bool:
     """Whether the blocks that it starts on their way are used on fewer ranks than there are."""
-    hops = ranks.later([send], _is_send) if _is_first(send) else []
+    is_first = _is_send(send) and not any(map(_is_send, send.operands))
+    hops = ranks.later([send], _is_send) if is_first else []
     used = [x for x in hops if any(not (_is_send(y) or y.site.backward) for y in ranks.users[x])]
     return len(hops) > 1 and hops[: len(used)] == used and 0 < len(used) < _size(send) - 1
 
@@ -59,10 +57,6 @@ def moves(send: Node, count: int, wraps: bool = True) -> bool:
 
 def _is_send(node: Node) -> bool:
     return node.name == "ppermute"
-
-
-def _is_first(node: Node) -> bool:
-    return _is_send(node) and not any(map(_is_send, node.operands))
 
 
 def _size(send: Node) -> int:

@@ -23,7 +23,7 @@ def misfeeder(missing: Twin, ranks: Matching) -> Node | None:
         for send in [x for x in reach([given], ranks.is_off) if x in sends][-1:]:
             if not rings.moves(send, -1 if send.is_gradient else 1, wraps=False):
                 return send
-        first = _parting(turn, missing, rank, given)
+        first = _parting(turn, missing, rank, ranks, given)
         return first if first is not turn else None
     # What the last turn makes has no turn left to arrive in.
     if _holders(ranks.nodes[activation.site][-1], activation):
@@ -32,15 +32,16 @@ def misfeeder(missing: Twin, ranks: Matching) -> Node | None:
     return None
 
 
-def _parting(node: Node, twin: Twin, rank: int, right: Node) -> Node:
+def _parting(node: Node, twin: Twin, rank: int, ranks: Matching, right: Node) -> Node:
     """Where the rank, in this turn, first computes something else than one device does."""
     for x in (x for x in node.operands if not x.primitives & SENDS and x is not right):
         needed = [y for y in twin.operands if (y.site, y.name) == (x.site, x.name)]
-        if needed and not any(rank in _holders(x, y) for y in needed):
+        whole = match.twins if (match := ranks.matches[x]) else ()
+        if needed and not any(y in whole or rank in _holders(x, y) for y in needed):
             if x.name == "iota" and x.shape < needed[-1].shape:
                 return x
             # Ticks, ranks and a stage's stacks of weights are never like one device's.
-            first = _parting(x, needed[-1], rank, right)
+            first = _parting(x, needed[-1], rank, ranks, right)
             if x.operands and (x.shape == needed[-1].shape or not first.is_data):
                 return first
     return node
