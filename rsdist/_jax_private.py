@@ -157,6 +157,11 @@ def with_own_source_locations() -> AbstractContextManager[None]:
     return config.compilation_cache_include_metadata_in_key(True)
 
 
+def without_caching() -> AbstractContextManager[None]:
+    """Keeps what this thread compiles out of the persistent cache."""
+    return config.persistent_cache_min_compile_time_secs(float("inf"))
+
+
 def attention_without_cudnn() -> Changes:
     """Lets cuDNN's attention trace without cuDNN, as a call that XLA does not look into."""
     from jax._src.cudnn import fused_attention_stablehlo as attention

@@ -232,6 +232,11 @@ def test_with_own_source_locations():
         assert jax.config.jax_compilation_cache_include_metadata_in_key
 
 
+def test_without_caching():
+    with _jax_private.without_caching():
+        assert jax.config.jax_persistent_cache_min_compile_time_secs == float("inf")
+
+
 def test_step_that_made():
     def trace(x):
         step, (given,) = _jax_private.step_that_made(jax.lax.sin(x))

@@ -196,6 +196,18 @@ def test_bad_arguments(options, text):
 
 
 @pytest.mark.long
+def test_only_programs_for_one_device_reach_the_compilation_cache(tmp_path):
+    script = """if True:
+        from tests.check.test_contract import X, failure, on_mesh, root_of_a_part
+        assert failure(on_mesh(root_of_a_part), X).lineno
+    """
+    cache = {"JAX_COMPILATION_CACHE_DIR": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    run(sys.executable, "-c", script, **cache)
+    # The step, and the program that records its values.
+    assert [len([*tmp_path.glob(f"jit_{name}*-cache")]) for name in ("_flat", "_lambda")] == [1, 1]
+
+
+@pytest.mark.long
 def test_a_dict_changes_nothing_in_a_process_with_one_device():
     script = """if True:
         import os, jax, rsdist

@@ -57,6 +57,19 @@ def explicit_axes(wrong):
     return build, (normal(6, 5), normal(8, 6)), mesh
 
 
+def a_loop_of_no_turns(wrong):
+    def step(x):
+        def hop(total, _):
+            return own + rsdist.shift(total, "i"), None
+
+        own = (x**2).sum(0)
+        total, _ = lax.scan(hop, own, length=lax.axis_size("i") - 1)
+        count = len(x) * (1 if wrong else lax.axis_size("i"))  # wrong
+        return x / jnp.sqrt(total / count)
+
+    return mapped(step, P("i"), P("i")), (normal(8, 6),), {"i": 4}
+
+
 def the_compiler_splits(wrong):
     def build(mesh):
         def step(w, x):
@@ -303,6 +316,7 @@ STEPS = [
     accumulation,
     a_shared_helper,
     one_axis_of_two,
+    a_loop_of_no_turns,
 ]
 # Each of these has a kind of jaxpr that the others lack, so CI traces it on both versions of JAX.
 JAXPRS = [nested_maps, explicit_axes, adam_outside_the_map, a_branch_for_each_rank, accumulation]

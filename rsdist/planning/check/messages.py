@@ -41,7 +41,7 @@ _TEXTS = {
     "out_specs says how each result is split over {over}, and that the others are reduced.",
     "moved": "puts the right numbers in other places over {over}.\nCheck the direction, the "
     "offset, the dimension, the order of the axes, and that all that belongs together is sent.",
-    "lagging": "is the same on all ranks of {over} in each turn, but meets values that travel.\n"
+    "lagging": "stays on its rank of {over}, but meets values that travel.\n"
     "Check that all that belongs together is sent, or is picked by turn and rank.",
     "gathered": "makes a value whole over {over}, which later lines take for a rank's part.\n"
     "Check that none sums it over the ranks, and that its gradient reaches the gather.",
@@ -90,7 +90,7 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
         "scaled": match and match.scale != 1,
         "map": "shard_map" in names,
         "gathered": match and names & SENDS,
-        "lagging": match,
+        "lagging": match or rings.stays_home(node, ranks),
         "split": names & _REDUCTIONS and is_split and not (term or "psum" in names),
         "derived": node.name == "psum" and "pvary" in forward and not forward & COLLECTIVES,
         "joined": "psum" in names and not term,

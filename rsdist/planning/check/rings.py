@@ -22,11 +22,17 @@ def fault(missing: Twin, nodes: list[Node], lost: list[Node], ranks: Matching) -
             return send
     if not any(x in forward and not _is_send(x) for x in ranks.users[sends[0]]):
         return nodes[-1]  # Each turn's result replaces the one before.
-    moving = {(x.site, x.name) for x in ranks.later(sends, lambda x: True)}
     needed = {x.site for x in reach(missing.operands, lambda x: x not in ranks.found)}
-    # A mask that stays at home, while the blocks that it belongs to travel.
-    masks = (x for x in forward if x.is_data and x.array.dtype == bool and x.site in needed)
-    return next((x for x in masks if (x.site, x.name) not in moving), None)
+    return next((x for x in forward if x.site in needed and stays_home(x, ranks)), None)
+
+
+def stays_home(node: Node, ranks: Matching) -> bool:
+    """Whether it is a mask from data that is never sent, in a step that sends blocks round."""
+    if not (node.is_data and node.array.dtype == bool) or ranks.is_staged:
+        return False
+    moving = ranks.later([*filter(_is_send, ranks.matches)], lambda x: True)
+    is_ring = any(_is_send(x) and any(map(_is_send, x.operands)) for x in moving)
+    return is_ring and not any((x.site, x.name) == (node.site, node.name) for x in moving)
 
 
 def deserter(nodes: list[Node], ranks: Matching) -> Node | None:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from rsdist import leaves
+from rsdist._jax_private import without_caching
 from rsdist.collectives.bits import is_key
 from rsdist.planning.check.nodes import unroll
 from rsdist.planning.check.sites import equations
@@ -113,7 +114,9 @@ class Run:
         with jax.set_mesh(ambient), jax.default_device(self.mesh.devices.flat[0]):
             copies = jax.device_put([x.copy() for x in hosts], self._shardings)
             wrap, pairs = jax.random.wrap_key_data, zip(arrays, copies, strict=True)
-            with jax.default_matmul_precision("float32"):
+            # Read back from the cache, JAX 0.10 may run two collectives at once, and crash.
+            caching = without_caching if self.mesh.size > 1 else contextlib.nullcontext
+            with jax.default_matmul_precision("float32"), caching():
                 yield [wrap(y, impl=jax.random.key_impl(x)) if is_key(x) else y for x, y in pairs]
 
 
