@@ -74,13 +74,12 @@ def explanation(node: Node, site: Site, axes: Sequence[Hashable], ranks: Matchin
     forward = {y for x in ranks.nodes[node.site.forward] for y in x.primitives}
     is_stopped = "stop_gradient" in names and "reduce_max" not in names  # A softmax has one too.
     is_defined = site.line not in (x.line for x in (node.site, *node.site.callers))
-    keys = ranks.later([node], lambda x: x.name.startswith("random_"))
-    seeded = keys if node.is_data and node.is_index else []
+    seeded = ranks.users[node] if node.is_data and node.is_index else []
     unmatched = [x for x in node.operands if not ranks.matches[x]]
     cases = {
         "hops": rings.stops_early(node, ranks),
         "keyed": node.name == "random_fold_in" and ranks.is_staged,
-        "random": any("random_bits" in x.primitives for x in [node, *seeded]),
+        "random": any(y.startswith("random_") for x in [node, *seeded] for y in x.primitives),
         "number": is_defined and ranks.has_other_literals(node),
         "turns": node.name == "iota" and match,
         "counted": node.array.dtype == bool and node.is_index and not node.shape,

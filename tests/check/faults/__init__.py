@@ -2,17 +2,23 @@
 
 from tests.check.faults import (
     basic,
+    decoders,
+    encoders,
+    lookups,
     mixtures,
     policy,
     recurrence,
+    regressions,
     reported,
     routes,
     sampling,
     schedules,
     solvers,
+    turns,
     varied,
     waves,
 )
 
 _LISTS = basic, reported, routes, recurrence, sampling, policy, solvers, waves, mixtures
-FAULTS = [fault for each in (*_LISTS, varied, schedules) for fault in each.FAULTS]
+_LISTS += varied, schedules, encoders, regressions, decoders, turns, lookups
+FAULTS = [fault for each in _LISTS for fault in each.FAULTS]

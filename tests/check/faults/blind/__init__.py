@@ -4,6 +4,6 @@ They are model-written without a look at it, and were marked before any was scor
 fair measure, tune on other ones.
 """
 
-from tests.check.faults.blind import decoders, encoders, regressions
+from tests.check.faults.blind import captions, chats, critics
 
-FAULTS = encoders.FAULTS + regressions.FAULTS + decoders.FAULTS
+FAULTS = captions.FAULTS + critics.FAULTS + chats.FAULTS
