@@ -15,7 +15,7 @@ from tests.check.faults import basic, blind
 DTYPES = ["float32", "bfloat16"]
 FAULTS = faults.FAULTS + blind.FAULTS
 # In bfloat16, rounding alone flips their choices or drowns their results, and the notes say so.
-COARSE = {"monte_carlo", "decoding", "solver", "convolution"}
+COARSE = {"monte_carlo", "decoding", "solver", "convolution", "split_chat", "split_translator"}
 COARSE |= {"acoustics", "clipped_policy", "ring_encoder", "staged_transformer"}
 IN_CI = {
     "edges wrap within a rank": pytest.mark.long,
