@@ -20,15 +20,15 @@ def local(before: list[Node], ranks: Matching) -> Node | None:
     for node in (x for x in before if not ranks.matches[x]):
         data = [x for x in node.operands if x.is_data]
         # In a pipeline, right random numbers come in other turns.
-        is_staged = len(ranks.nodes[node.site]) != len(ranks.twins[node.site])
-        if "random_bits" in node.primitives and not is_staged:
+        has_other_turns = len(ranks.nodes[node.site]) != len(ranks.twins[node.site])
+        if "random_bits" in node.primitives and not has_other_turns:
             keys = (x for x in reach([node], ranks.is_off) if not last_bits(x.array))
             return next((x for x in keys if x.is_index and x.is_data), node)
         if node.name == "iota" and (found := _unplaced(node, before, ranks)):
             return found
         # Positions that are whole need no rank, so it is that of another axis.
         is_whole = node.shape and any(x.shape == node.shape for x in ranks.twins[node.site])
-        if node.name == "add" and node.is_index and is_whole and not is_staged:
+        if node.name == "add" and node.is_index and is_whole and not has_other_turns:
             return routes.misplacer([node], ranks)
         if node.name == "reshape" and is_whole and _is_interleaved(node, ranks):
             return node

@@ -31,6 +31,7 @@ class Matching:
     """A twin is `found` if a node matches it, by its `scales`, or if its site holds its numbers.
 
     That is how a ring, a pipeline or a halo holds it: in other turns and places, and beside more.
+    The step `is_staged` if it sends, and a single rank holds a whole product of one device.
     """
 
     def __init__(self, nodes: list[Node], twins: list[Twin]) -> None:
@@ -62,8 +63,9 @@ class Matching:
                 heap = Heap(x for x in own if takes_turns or not self.matches[x])
                 scales = self._factors if site.backward else [1]
                 # In a pipeline each value is whole on some rank, so nothing less counts.
-                whole = [x for x in rest if x.is_data and x.is_varied and x.is_block(heap)]
-                self.is_staged |= is_sent and any(x.name == "dot_general" for x in whole)
+                varied = (x for x in rest if is_sent and x.is_data and x.is_varied)
+                whole = [x for x in varied if x.is_block(heap)]
+                self.is_staged |= any(x.name == "dot_general" for x in whole)
                 holds = Twin.is_block if whole and self.is_staged else Twin.is_in
                 self.found.update(x for x in rest if any(holds(x, heap, y) for y in scales))
 

@@ -10,11 +10,14 @@ from rsdist.planning.check.twins import Twin
 
 def fault(missing: Twin, nodes: list[Node], lost: list[Node], ranks: Matching) -> Node | None:
     """What is wrong with the way that the blocks travel, if the `missing` value depends on that."""
+    if ranks.is_staged or missing.site.backward:
+        return None
     forward = [x for x in lost if not x.site.backward]
     sends = [x for x in forward if _is_send(x) and any(map(_is_send, x.operands + ranks.users[x]))]
+    if not sends:
+        return None
     before = reach(ranks.nodes[missing.site], lambda x: not ranks.matches[x])
-    depends = {*sends} & {*before} if missing.is_data else sends
-    if ranks.is_staged or missing.site.backward or not depends:
+    if missing.is_data and {*sends}.isdisjoint(before):
         return None
     steps = [next((n for n in range(1, _size(x)) if moves(x, n)), None) for x in sends]
     for send, step in zip(sends, steps, strict=True):

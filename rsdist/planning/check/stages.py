@@ -50,7 +50,7 @@ def _parting(node: Node, twin: Twin, rank: int, ranks: Matching, right: Node) ->
 def gate(nodes: list[Node], ranks: Matching) -> Node | None:
     """What decides which stages and turns count, in a sum of terms that are all right."""
     # A collective with a root makes that choice itself.
-    is_rooted = any(x.site == nodes[0].site and x.is_index and not x.is_data for x in ranks.matches)
+    is_rooted = any(x.is_index and not x.is_data for x in ranks.nodes[nodes[0].site])
     if not is_rooted and any(x.name == "ppermute" for x in reach(nodes, lambda x: True)):
         terms = reach(nodes, lambda x: x in nodes or not (x.shape or "psum" in x.primitives))
         choices = (x for x in reversed(terms) if x.name == "select_n" and x.is_data)
